@@ -1,0 +1,3 @@
+from logitsmith.cli import main
+
+main()

@@ -1,0 +1,60 @@
+"""Refusals: one error type, whose message names the field, the bad value and what is allowed."""
+
+import reprlib
+from typing import Any
+
+import pydantic
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 60
+_BRIEF.maxlevel = 2
+
+
+class InvalidRequest(ValueError):
+    """A request that cannot be served. `field` names the parameter at fault, when there is one."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+def brief(value: Any) -> str:
+    """Show a caller's value in a message: short, and with control characters escaped."""
+    try:
+        return _BRIEF.repr(value)
+    except ValueError:  # an integer with more digits than Python will print
+        return "a very large number"
+
+
+def escaped(text: str) -> str:
+    """`text` with each character that is not printable spelled out, as in `\\x1b`."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def refusal(field: str, value: Any, allowed: str) -> InvalidRequest:
+    """For example `refusal("top_p", 2, "must be at most 1")`."""
+    return InvalidRequest(f"{field}: {allowed}, got {brief(value)}", field.split(".")[0].split("[")[0])
+
+
+def from_validation_error(error: pydantic.ValidationError, prefix: str = "") -> InvalidRequest:
+    """Restate pydantic's first complaint as a refusal."""
+    first = error.errors(include_url=False)[0]
+    cause = first.get("ctx", {}).get("error")
+    if isinstance(cause, InvalidRequest):
+        return cause
+    field = (prefix + "".join(_path_step(part) for part in first["loc"])).lstrip(".") or "parameters"
+    if first["type"] == "extra_forbidden":
+        return refusal(field, first["input"], "unknown field")
+    allowed = str(cause) if cause else first["msg"].replace("Input should", "must").replace(" after validation", "")
+    return refusal(field, first["input"], allowed[:1].lower() + allowed[1:].replace("valid tuple", "list"))
+
+
+def _path_step(part: int | str) -> str:
+    if part == "[key]":
+        return ""
+    plain = isinstance(part, str) and part.isidentifier() and len(part) <= 60
+    return f".{part}" if plain else f"[{brief(part)}]"

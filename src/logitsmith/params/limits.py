@@ -1,0 +1,24 @@
+"""The bound on everything that a request can make large."""
+
+MAX_CHOICES = 256
+MAX_LOGPROBS = 1024
+MAX_COUNT = 2**31 - 1  # token counts, windows and token ids
+MAX_TOKEN_LIST = 2**21  # allow-lists and biases: past any real vocabulary
+
+MAX_STOP_STRINGS = 256
+MAX_BAD_WORDS = 4096
+MAX_BANNED_PHRASES = 4096
+MAX_MARKERS = 64  # DRY sequence breakers, thinking markers
+MAX_PHRASE_LENGTH = 1024  # characters or tokens in one stop string, bad word, phrase or marker
+
+MAX_GRAMMAR_BYTES = 256 * 1024  # a schema, regex, list of choices or grammar
+MAX_GBNF_RULES = 2048
+MAX_CUSTOM_BYTES = 4 * 1024 * 1024  # each of `processors` and `extra_args`, as JSON
+MAX_JSON_DEPTH = 64
+MAX_REQ_ID_LENGTH = 256  # characters in the key of a request's telemetry
+
+PREPARE_SECONDS = 10.0
+MAX_BODY_BYTES = 16 * 1024 * 1024
+MAX_QUEUE = 1024
+MAX_REPLY_LOGPROBS = 2**25  # top logprobs in one HTTP reply: tokens of all its choices, times `logprobs`
+MAX_UNCUT_CONTEXTS = 16  # how many contexts long a prompt may be before `truncate_prompt_tokens`

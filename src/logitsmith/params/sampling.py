@@ -1,0 +1,249 @@
+"""`SamplingParams`: the one declaration of every parameter, for Python, HTTP and the command line."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from logitsmith.params import limits
+from logitsmith.params.errors import brief, from_validation_error, refusal
+from logitsmith.params.structured import StructuredOutputs
+from logitsmith.params.types import (
+    LISTED,
+    NUMERIC,
+    AllowList,
+    Biases,
+    Count,
+    CustomArguments,
+    Cutoff,
+    Fraction,
+    Logprobs,
+    Mass,
+    NonNegative,
+    Penalty,
+    Phrase,
+    TokenIds,
+    TokenPhrase,
+    parse_json,
+)
+
+NESTED_KEY = "logitsmith"
+
+
+def _parameter(default: Any, stage: str, description: str) -> Any:
+    return Field(default, description=description, json_schema_extra={"stage": stage})
+
+
+class SamplingParams(pydantic.BaseModel):
+    """How one request is sampled. Immutable plain data; a bad value raises `InvalidRequest`.
+
+    The defaults change nothing, and `None` stands for the default in every field.
+    """
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    n: Annotated[int, Field(ge=1, le=limits.MAX_CHOICES), NUMERIC] = _parameter(
+        1, "engine", "Number of independent completions of the prompt."
+    )
+    max_tokens: Count | None = _parameter(None, "engine", "Most tokens to generate; by default, up to the context.")
+    stop: Annotated[tuple[Phrase, ...], Field(max_length=limits.MAX_STOP_STRINGS), LISTED] = _parameter(
+        (), "engine", "End the output at the first of these strings."
+    )
+    stop_token_ids: TokenIds = _parameter((), "engine", "End the output at any of these tokens.")
+    ignore_eos: bool = _parameter(False, "engine", "Go on past EOS, as benchmarks of a fixed length do.")
+    skip_special_tokens: bool = _parameter(True, "engine", "Leave special tokens out of the text.")
+    include_stop_str_in_output: bool = _parameter(False, "engine", "Keep the stop string or token in the text.")
+
+    allowed_token_ids: AllowList | None = _parameter(None, "masks", "Allow only these tokens, as for class labels.")
+    bad_words: Annotated[tuple[Phrase, ...], Field(max_length=limits.MAX_BAD_WORDS), LISTED] = _parameter(
+        (), "masks", "Forbid these words as the tokenizer spells them, bare and after a space."
+    )
+    bad_words_ids: Annotated[tuple[TokenPhrase, ...], Field(max_length=limits.MAX_BAD_WORDS), LISTED] = _parameter(
+        (), "masks", "Forbid these token sequences."
+    )
+    banned_phrases: Annotated[tuple[Phrase, ...], Field(max_length=limits.MAX_BANNED_PHRASES), LISTED] = _parameter(
+        (), "masks", "Forbid these strings in the text, however they are tokenised."
+    )
+    banned_phrases_ignore_case: bool = _parameter(False, "masks", "Match `banned_phrases` in any letter case.")
+    no_repeat_ngram_size: Count = _parameter(0, "masks", "Forbid any n-gram of this size from occurring twice.")
+    no_repeat_ngram_window: Count | None = _parameter(
+        None, "masks", "Look for earlier n-grams in only this many recent tokens."
+    )
+    no_repeat_ngram_exempt_ids: TokenIds = _parameter(
+        (), "masks", "Tokens that the n-gram rule never forbids, such as table markup."
+    )
+    min_tokens: Count = _parameter(0, "masks", "Hold back EOS and stop conditions until the output is this long.")
+    structured_outputs: StructuredOutputs | None = _parameter(
+        None, "masks", "Constrain the output to one of `json`, `json_object`, `regex`, `choice` or `grammar`."
+    )
+
+    logit_bias: Biases | None = _parameter(None, "bias", "Add to these tokens' logits; values are clamped to ±100.")
+
+    repetition_penalty: Annotated[float, Field(gt=0), NUMERIC] = _parameter(
+        1.0, "penalties", "Above 1, discourage every token seen in the prompt or output."
+    )
+    frequency_penalty: Penalty = _parameter(0.0, "penalties", "Subtract this for each use of a token in the output.")
+    presence_penalty: Penalty = _parameter(0.0, "penalties", "Subtract this once from tokens used in the output.")
+    penalty_last_n: Annotated[int, Field(ge=-1, le=limits.MAX_COUNT), NUMERIC] = _parameter(
+        -1, "penalties", "Limit the three penalties to this many recent tokens; -1 is all of them."
+    )
+    penalty_exempt_ids: TokenIds = _parameter((), "penalties", "Tokens that the three penalties spare, such as EOS.")
+    dry_multiplier: NonNegative = _parameter(
+        0.0, "penalties", "Above 0, penalise tokens that extend a verbatim repeat (DRY); 0.8 is usual."
+    )
+    dry_base: Annotated[float, Field(ge=1), NUMERIC] = _parameter(
+        1.75, "penalties", "How fast the DRY penalty grows with the repeat's length."
+    )
+    dry_allowed_length: Annotated[int, Field(ge=1, le=limits.MAX_COUNT), NUMERIC] = _parameter(
+        2, "penalties", "The shortest repeat that DRY penalises extending."
+    )
+    dry_penalty_last_n: Annotated[int, Field(ge=-1, le=limits.MAX_COUNT), NUMERIC] = _parameter(
+        -1, "penalties", "Look for repeats in this many recent tokens; -1 is all of them."
+    )
+    dry_sequence_breakers: Annotated[tuple[Phrase, ...], Field(max_length=limits.MAX_MARKERS), LISTED] | None = (
+        _parameter(None, "penalties", 'Strings that a repeat cannot span; by default newline, `:`, `"` and `*`.')
+    )
+
+    thinking_token_budget: Count | None = _parameter(
+        None, "processors", "Force thinking to end once all its blocks together hold this many tokens."
+    )
+    thinking_start: Phrase | TokenPhrase | None = _parameter(
+        None, "processors", "The marker that opens a thinking block, as text or token ids; by default `<think>`."
+    )
+    thinking_end: (
+        Annotated[tuple[Phrase | TokenPhrase, ...], Field(min_length=1, max_length=limits.MAX_MARKERS), LISTED] | None
+    ) = _parameter(None, "processors", "Markers that end a block, of which the first is forced; by default `</think>`.")
+    thinking_closing_phrase: Phrase | TokenPhrase | None = _parameter(
+        None, "processors", "Forced before the end marker when the budget runs out."
+    )
+    structured_outputs_after_thinking: bool = _parameter(
+        False, "processors", "Let the model think freely, and start `structured_outputs` when it stops."
+    )
+    processors: CustomArguments | None = _parameter(
+        None, "processors", "Turn registered processors on: `{name: config}`."
+    )
+    extra_args: CustomArguments | None = _parameter(
+        None, "processors", "Custom arguments in the form that passes through host engines."
+    )
+
+    temperature: NonNegative = _parameter(1.0, "temperature", "Divide the logits by this; 0 is greedy.")
+    dynatemp_range: NonNegative = _parameter(
+        0.0, "temperature", "Move the temperature this far either way: down when the model is sure, up when not."
+    )
+    dynatemp_exponent: NonNegative = _parameter(1.0, "temperature", "Above 1, keep a dynamic temperature low longer.")
+    temperature_last: bool = _parameter(
+        False, "temperature", "Truncate first, so that a high temperature cannot revive poor tokens."
+    )
+
+    top_n_sigma: NonNegative = _parameter(
+        0.0, "truncation", "Keep logits within this many standard deviations of the largest, at any temperature."
+    )
+    min_p: Fraction = _parameter(0.0, "truncation", "Keep tokens with at least this share of the top probability.")
+    top_k: Annotated[int, Field(ge=-1), NUMERIC] = _parameter(
+        0, "truncation", "Keep this many of the likeliest tokens; 0 and -1 keep all."
+    )
+    top_p: Mass = _parameter(1.0, "truncation", "Keep the fewest likeliest tokens whose mass reaches this.")
+    typical_p: Mass = _parameter(1.0, "truncation", "Keep this mass of tokens whose surprise is nearest the entropy.")
+    epsilon_cutoff: Cutoff = _parameter(0.0, "truncation", "Drop tokens less likely than this; 0.0003 is usual.")
+    eta_cutoff: Cutoff = _parameter(0.0, "truncation", "As `epsilon_cutoff`, but gentler when the entropy is high.")
+    xtc_probability: Fraction = _parameter(
+        0.0, "truncation", "How often to exclude the top choices (XTC), for less predictable prose."
+    )
+    xtc_threshold: Fraction = _parameter(0.1, "truncation", "The probability from which a token is a top choice.")
+
+    seed: Annotated[int, Field(ge=-(2**63), le=2**63 - 1), NUMERIC] | None = _parameter(
+        None, "draw", "Make the draws repeatable; -1 means no seed."
+    )
+
+    logprobs: Logprobs | None = _parameter(
+        None, "observe", "Report each token's logprob and rank, and this many of the likeliest tokens."
+    )
+    logprobs_mode: Literal["raw", "temperature", "processed"] = _parameter(
+        "raw", "observe", "The distribution that `logprobs` describes."
+    )
+    prompt_logprobs: Logprobs | None = _parameter(None, "observe", "As raw `logprobs`, for the prompt's tokens.")
+    stats: bool = _parameter(False, "observe", "Report each token's logit, entropy and log-normalisers.")
+
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**_unnest({name: value for name, value in fields.items() if _is_given(name, value)}))
+        except pydantic.ValidationError as error:
+            raise from_validation_error(error) from None
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise refusal("min_tokens", self.min_tokens, f"must be at most max_tokens ({self.max_tokens})")
+        return self
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some fields changed."""
+        return type(self)(**{**{name: getattr(self, name) for name in self.model_fields_set}, **changes})
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        return self.replace(**(update or {}))  # pydantic's own copy would skip the checks
+
+    def __repr_args__(self) -> Any:
+        return [(name, value) for name, value in self if value != _default(name)]
+
+    if not TYPE_CHECKING:
+        # pydantic wraps what `__init__` raises in its own error on these routes.
+
+        @classmethod
+        def model_validate(cls, obj, **options):
+            return _refusing(super().model_validate, obj, options)
+
+        @classmethod
+        def model_validate_json(cls, json_data, **options):
+            return _refusing(super().model_validate_json, json_data, options)
+
+
+def _refusing(validate: Any, data: Any, options: dict[str, Any]) -> Any:
+    try:
+        return validate(data, **options)
+    except pydantic.ValidationError as error:
+        raise from_validation_error(error) from None
+
+
+def _default(name: str) -> Any:
+    return SamplingParams.model_fields[name].default
+
+
+def _is_given(name: str, value: Any) -> bool:
+    return value is not None or name not in SamplingParams.model_fields
+
+
+def in_stages(*stages: str) -> frozenset[str]:
+    """The names of the fields that act in these stages."""
+    marks = [{"stage": stage} for stage in stages]
+    return frozenset(name for name, field in SamplingParams.model_fields.items() if field.json_schema_extra in marks)
+
+
+def nested_fields(extra_args: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The fields held under the `logitsmith` key of `extra_args`, as an object or a JSON string."""
+    nested = (extra_args or {}).get(NESTED_KEY, {})
+    try:
+        nested = parse_json(nested) if isinstance(nested, str) else nested
+        if not isinstance(nested, Mapping) or not all(isinstance(name, str) for name in nested):
+            raise ValueError("must be an object of sampling parameters")
+        if "extra_args" in nested:
+            raise ValueError("cannot hold extra_args again")
+    except ValueError as error:
+        raise refusal(f"extra_args.{NESTED_KEY}", nested, str(error)) from None
+    return {name: value for name, value in nested.items() if _is_given(name, value)}
+
+
+def _unnest(fields: dict[str, Any]) -> dict[str, Any]:
+    extra_args = fields.get("extra_args")
+    if not isinstance(extra_args, Mapping) or NESTED_KEY not in extra_args:
+        return fields
+    nested = nested_fields(extra_args)
+    for name in nested.keys() & fields.keys() & SamplingParams.model_fields.keys():
+        if _checked(name, fields) not in (_default(name), _checked(name, nested)):
+            raise refusal(name, nested[name], f"is {brief(fields[name])} but extra_args.{NESTED_KEY} must agree")
+    return {**fields, **nested, "extra_args": {key: value for key, value in extra_args.items() if key != NESTED_KEY}}
+
+
+def _checked(name: str, fields: dict[str, Any]) -> Any:
+    return getattr(SamplingParams(**{name: fields[name]}), name)

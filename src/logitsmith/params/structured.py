@@ -1,0 +1,38 @@
+"""The `structured_outputs` parameter."""
+
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from logitsmith.params import limits
+from logitsmith.params.types import parse_json, plain_json
+
+
+class StructuredOutputs(pydantic.BaseModel):
+    """The language that the output must belong to. Exactly one field is set."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", serialize_by_alias=True)
+
+    json_schema: dict[str, Any] | None = Field(None, alias="json", description="A JSON schema; `{}` is any value.")
+    json_object: Literal[True] | None = Field(None, description="Any JSON object.")
+    regex: Annotated[str, Field(min_length=1)] | None = Field(None, description="A regular expression.")
+    choice: Annotated[tuple[str, ...], Field(min_length=1)] | None = Field(None, description="One of these strings.")
+    grammar: Annotated[str, Field(min_length=1)] | None = Field(None, description="A Lark or GBNF grammar.")
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _bounded(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        if info.field_name == "json_schema" and isinstance(value, type) and issubclass(value, pydantic.BaseModel):
+            value = value.model_json_schema()
+        elif info.field_name == "json_schema" and isinstance(value, str):
+            value = parse_json(plain_json(value, 2 * limits.MAX_GRAMMAR_BYTES))
+        elif info.field_name == "json_object" and value is False:
+            return None
+        return plain_json(value, limits.MAX_GRAMMAR_BYTES)
+
+    @pydantic.model_validator(mode="after")
+    def _exactly_one(self) -> Self:
+        if sum(value is not None for _, value in self) != 1:
+            raise ValueError("must hold exactly one of json, json_object, regex, choice and grammar")
+        return self

@@ -1,0 +1,121 @@
+"""Field types shared by the request models."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, NoReturn
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+
+from logitsmith.params import limits
+
+
+class FrozenDict(dict[Any, Any]):
+    """A dict that refuses changes, yet pickles and serialises as a plain one."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("SamplingParams is immutable")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenDict, (dict(self),)
+
+
+def _not_text_or_flag(value: Any) -> Any:
+    if isinstance(value, bool | str | bytes):
+        raise ValueError("must be a number")
+    return value
+
+
+def _bias_key(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _not_text_or_flag(value)
+    if not (value.isascii() and value.isdigit()):
+        raise ValueError("keys must be token ids, as integers or strings of digits")
+    return value
+
+
+def listed(value: Any) -> Any:
+    """Read a lone string as a list of one, and an array as its items."""
+    if isinstance(value, str):
+        return (value,)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def plain_json(value: Any, max_bytes: int) -> Any:
+    """A private copy of `value` as strict JSON data, within the limits on size and depth."""
+    level, count = [value], 0
+    for _ in range(limits.MAX_JSON_DEPTH + 1):
+        level = [child for node in level for child in _children(node)]
+        count += len(level)
+        if not level or count > max_bytes:
+            break
+    else:
+        raise ValueError(f"must be nested at most {limits.MAX_JSON_DEPTH} deep")
+    try:
+        text = b"" if level else _dumps(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"must be plain JSON data, with no NaN or infinity ({error})") from None
+    if level or len(text) > max_bytes:
+        raise ValueError(f"must be at most {max_bytes:,} bytes as JSON")
+    return json.loads(text)
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"must be valid JSON ({error})") from None
+
+
+def _children(node: Any) -> Any:
+    if isinstance(node, Mapping):
+        return node.values()
+    return node if isinstance(node, list | tuple) else ()
+
+
+def _dumps(value: Any) -> bytes:
+    return json.dumps(value, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=_as_data).encode()
+
+
+def _as_data(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json", by_alias=True)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"{type(value).__name__} is not JSON")
+
+
+# Constraints come before validators in each `Annotated`, so that they reach the JSON schema.
+NUMERIC = BeforeValidator(_not_text_or_flag)
+LISTED = BeforeValidator(listed)
+
+Count = Annotated[int, Field(ge=0, le=limits.MAX_COUNT), NUMERIC]
+TokenId = Count
+NonNegative = Annotated[float, Field(ge=0), NUMERIC]
+Fraction = Annotated[float, Field(ge=0, le=1), NUMERIC]
+Mass = Annotated[float, Field(gt=0, le=1), NUMERIC]
+Cutoff = Annotated[float, Field(ge=0, lt=1), NUMERIC]
+Penalty = Annotated[float, Field(ge=-2, le=2), NUMERIC]
+Logprobs = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS), NUMERIC]
+
+TokenIds = Annotated[tuple[TokenId, ...], Field(max_length=limits.MAX_TOKEN_LIST, fail_fast=True), LISTED]
+AllowList = Annotated[
+    tuple[TokenId, ...], Field(min_length=1, max_length=limits.MAX_TOKEN_LIST, fail_fast=True), LISTED
+]
+Phrase = Annotated[str, Field(min_length=1, max_length=limits.MAX_PHRASE_LENGTH)]
+TokenPhrase = Annotated[tuple[TokenId, ...], Field(min_length=1, max_length=limits.MAX_PHRASE_LENGTH), LISTED]
+
+Biases = Annotated[
+    dict[
+        Annotated[int, Field(ge=0, le=limits.MAX_COUNT), BeforeValidator(_bias_key)],
+        Annotated[float, NUMERIC, AfterValidator(lambda bias: min(max(bias, -100.0), 100.0))],
+    ],
+    Field(max_length=limits.MAX_TOKEN_LIST, fail_fast=True),
+    AfterValidator(FrozenDict),
+]
+CustomArguments = Annotated[
+    dict[str, Any], AfterValidator(lambda value: FrozenDict(plain_json(value, limits.MAX_CUSTOM_BYTES)))
+]

@@ -1,0 +1,1 @@
+"""The fused CPU kernel, written in Numba with explicit vectors."""

@@ -1,0 +1,174 @@
+"""The kernel's entry point: each thread takes rows, and carries each through every stage while it is in cache."""
+
+import math
+from typing import Any
+
+import numba
+from numba import types
+
+from logitsmith.kernels.cpu import edits, report
+from logitsmith.kernels.cpu.compiler import entry_point, inlined, source_digest, spliced
+from logitsmith.kernels.cpu.draw import draw, uniform
+from logitsmith.kernels.cpu.job import JOB, SAMPLE
+from logitsmith.kernels.cpu.memory import Slot, doubles, floats, ints, longs, record_reader, take_ticket
+from logitsmith.kernels.cpu.row import FLOAT32, STALE, Row, attach, clone, peak_of, row_at
+from logitsmith.kernels.cpu.truncation import after_invariants, before_invariants, keep_best, reach_of
+from logitsmith.kernels.cpu.weights import UNIT_SCALE, scale_of, scan
+from logitsmith.kernels.layout import EXTRA, NONE, SLOT, Mode, Stage, Status, Value
+from logitsmith.kernels.rng import DRAW_LANE
+
+_job, _slot, _extra = record_reader(JOB), record_reader(SLOT), record_reader(EXTRA)
+_VALUES = len(Value)
+
+
+@inlined
+def _fixed_temperature(slot: Slot) -> float:
+    return float(slot.temperature) if slot.temperature > 0 else 1.0
+
+
+@inlined
+def _early_scales(slot: Slot, observes: bool, draws: bool) -> tuple[float, float]:
+    """Which sums over the whole row will be needed, and so are best taken as it streams in. Only speed rests on it."""
+    mode = slot.logprobs_mode if observes and slot.logprobs != NONE else NONE
+    stats = observes and slot.stats
+    narrows = slot.top_k > 0 or slot.min_p > 0 or slot.top_n_sigma > 0
+    draws = draws and slot.temperature > 0
+    scale, moment_scale = STALE, UNIT_SCALE if stats or (draws and slot.dynatemp_range > 0) else STALE
+    own_scale = scale_of(_fixed_temperature(slot))
+    if draws and not narrows and slot.dynatemp_range == 0:
+        first_scale = UNIT_SCALE if slot.temperature_last else own_scale
+        if (slot.typical_p < 1 or slot.eta_cutoff > 0) and slot.top_p == 1 and not stats:
+            moment_scale = first_scale
+        else:
+            scale = first_scale
+    if stats or mode == Mode.TEMPERATURE.value:
+        scale = own_scale
+    elif mode == Mode.RAW.value and scale == STALE:
+        scale = UNIT_SCALE
+    elif mode == Mode.RAW.value and scale != UNIT_SCALE:
+        moment_scale = UNIT_SCALE
+    return scale, moment_scale
+
+
+@inlined
+def _entries_come_last(job: Any, number: int) -> bool:
+    """Whether no processor has a say between the slot's entries and the truncation."""
+    edited = job.extras != 0 and _extra(job.extras, number).edit_start < _extra(job.extras, number).edit_end
+    return bool(job.stage != Stage.EDITED.value and job.stage != Stage.SCALED.value and not edited)
+
+
+@spliced
+def _edit(job: Any, number: int, slot: Slot, row: Row) -> None:
+    words, may_stop = (job.vocab_size + 31) // 32, slot.position >= slot.min_tokens
+    if slot.mask != NONE:
+        edits.apply_mask(row, job.slot_masks + slot.mask * words * 4, words)
+    if job.extras and _extra(job.extras, number).mask != NONE:
+        edits.apply_mask(row, job.masks + _extra(job.extras, number).mask * words * 4, words)
+    if slot.length and may_stop and _entries_come_last(job, number):
+        edits.drop_hopeless(row, slot, job.entries, reach_of(slot))
+    edits.apply_entries(row, slot, job.entries)
+    if job.extras:
+        extra = _extra(job.extras, number)
+        edits.apply_edits(row, ints(job.edit_tokens), floats(job.edit_values), extra.edit_start, extra.edit_end)
+        may_stop = may_stop or extra.may_stop != 0
+    edits.refresh(row)
+    if not may_stop:
+        edits.hold_back_stops(row, slot, job.entries)
+
+
+@spliced
+def _load(job: Any, number: int, slot: Slot, stage: int, raw: Row, row: Row) -> bool:
+    """Fill `row` with the edited logits, and `raw` with the caller's if need be. False if those are not finite."""
+    observes = job.stage == SAMPLE and (slot.stats != 0 or slot.logprobs != NONE)
+    resumes = stage != Stage.RAW.value
+    if observes or not resumes:
+        masked = job.extras != 0 and _extra(job.extras, number).mask != NONE
+        draws = job.stage != Stage.EDITED.value and not resumes and not masked
+        scale, moment_scale = _early_scales(slot, observes, draws)
+        first = raw if observes else row
+        attach(first, job.logits + number * job.stride, job.dtype, job.vocab_size)
+        if not scan(first, scale, moment_scale):
+            return False
+    if resumes:
+        attach(row, job.processed + _extra(job.extras, number).source * job.vocab_size * 4, FLOAT32, job.vocab_size)
+        return scan(row, STALE, STALE)
+    if observes:
+        clone(raw, row)
+    _edit(job, number, slot, row)
+    return True
+
+
+@spliced
+def _finish(job: Any, number: int, slot: Slot, raw: Row, row: Row, temperature: float) -> None:
+    token = draw(row, scale_of(temperature), uniform(slot, DRAW_LANE))
+    longs(job.tokens)[number] = token
+    values = doubles(job.values + number * _VALUES * 8)
+    if slot.stats:
+        report.statistics(raw, _fixed_temperature(slot), token, values)
+    if slot.logprobs != NONE:
+        if slot.logprobs_mode != Mode.PROCESSED.value:
+            row, temperature = raw, 1.0 if slot.logprobs_mode == Mode.RAW.value else _fixed_temperature(slot)
+        tokens, top = longs(job.top_tokens + number * job.top * 8), doubles(job.top_logprobs + number * job.top * 8)
+        report.logprobs(row, temperature, token, min(slot.logprobs, job.top), values, tokens, top)
+
+
+@spliced
+def _run(job: Any, index: int, raw: Row, row: Row) -> int:
+    number = index if job.stage == SAMPLE else longs(job.which)[index]
+    if longs(job.slots)[number] == NONE:
+        return Status.SKIPPED.value
+    slot = _slot(job.slot_table, longs(job.slots)[number])
+    stage = _extra(job.extras, number).stage if job.extras else Stage.RAW.value
+    if not _load(job, number, slot, stage, raw, row):
+        return Status.NOT_FINITE.value
+    if peak_of(row) == -math.inf:
+        return Status.EMPTY.value
+
+    temperature, to_the_end = 1.0, job.stage == SAMPLE or job.stage == Stage.FINAL.value
+    if slot.temperature == 0:
+        if to_the_end:
+            keep_best(row)
+    elif job.stage != Stage.EDITED.value:
+        if stage != Stage.SCALED.value:
+            temperature = before_invariants(row, slot)
+        if to_the_end:
+            temperature = after_invariants(row, slot, temperature)
+
+    if job.stage == SAMPLE:
+        _finish(job, number, slot, raw, row, temperature)
+    else:
+        report.export(row, temperature, to_the_end, floats(job.exported + index * job.vocab_size * 4), job.vocab_size)
+    return Status.OK.value
+
+
+@spliced
+def _clear_results(job: Any, number: int) -> None:
+    longs(job.tokens)[number] = NONE
+    for index in range(number * _VALUES, (number + 1) * _VALUES):
+        doubles(job.values)[index] = math.nan
+    for index in range(number * job.top, (number + 1) * job.top):
+        longs(job.top_tokens)[index], doubles(job.top_logprobs)[index] = NONE, -math.inf
+
+
+def _build() -> Any:
+    digest = source_digest()
+
+    def work(address: int) -> None:
+        _ = digest
+        job, next_row, next_thread = _job(address, 0), longs(address), longs(address + 8)
+        index = take_ticket(next_row)
+        if index >= job.count:
+            return
+        memory = job.workspace + take_ticket(next_thread) * 2 * job.row_bytes
+        raw, row = row_at(memory, job.vocab_size), row_at(memory + job.row_bytes, job.vocab_size)
+        while index < job.count:
+            if job.stage == SAMPLE:
+                _clear_results(job, index)
+            longs(job.status)[index] = _run(job, index, raw, row)
+            index = take_ticket(next_row)
+
+    notice = "logitsmith: compiling the CPU kernel. This takes up to half a minute, and happens once."
+    return entry_point(numba.cfunc, types.void(types.int64), work, notice=notice)
+
+
+work = _build()

@@ -1,0 +1,176 @@
+"""Slots: the arrays that hold every live sequence's settings, sparse entries and bit mask."""
+
+from functools import cache
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitsmith.kernels import bitmask
+from logitsmith.kernels.layout import ENTRY, NONE, SLOT
+
+if TYPE_CHECKING:
+    import torch
+
+_SPARE_ENTRIES = 32
+_NAMES = SLOT.names or ()
+_KEY, _POSITION, _MASK, _START, _LENGTH, _CAPACITY, _PENALISED = map(
+    _NAMES.index, ("key", "position", "mask", "start", "length", "capacity", "penalised")
+)
+
+
+class Mirror(Protocol):
+    """A device's own copy of the slots. It may run ahead of the host's, which then follows through `catch_up`."""
+
+    def forget(self, slot: int) -> None:
+        """The host has changed the slot in a way that the device has not."""
+
+    def advance(self, slots: NDArray[np.int64], tokens: "torch.Tensor") -> None:
+        """Commit a step's tokens where they are. A slot is named at most once."""
+
+    def suffices(self, slots: NDArray[np.int64], dtype: "torch.dtype | None") -> bool:
+        """Whether a step over these slots, with such logits, can do without the host's positions and entries."""
+        ...
+
+
+class State:
+    """Host arrays that grow on demand. A slot's number is stable; its entries may move within `entries`."""
+
+    def __init__(self, vocab_size: int, default_mask: bitmask.Mask | None = None) -> None:
+        self.vocab_size = vocab_size
+        self.slots = np.zeros(0, SLOT)
+        self._fields = _integers(self.slots)
+        self.entries = np.zeros(0, ENTRY)
+        self.masks = np.zeros((0, bitmask.words(vocab_size)), np.int32)
+        self.mirror: Mirror | None = None
+        self._free_slots: list[int] = []
+        self._free_masks: list[int] = []
+        self._entries_used = 0
+        self._default_mask = NONE if default_mask is None else self._store_mask(default_mask)
+
+    @property
+    def live_slots(self) -> int:
+        return len(self.slots) - len(self._free_slots)
+
+    def open(
+        self, settings: NDArray[np.void], entries: NDArray[np.void], mask: bitmask.Mask | None, key: int, position: int
+    ) -> int:
+        """Fill a free slot. `settings` is one SLOT record with no entries; `mask` takes the default mask's place."""
+        if not self._free_slots:
+            self.slots = _doubled(self.slots, self._free_slots)
+            self._fields = _integers(self.slots)
+        slot = self._free_slots.pop()
+        record = self._record(slot)
+        record[:] = memoryview(settings.tobytes()).cast("q")
+        record[_KEY], record[_POSITION] = key, position
+        record[_MASK] = self._default_mask if mask is None else self._store_mask(mask)
+        if len(entries) or record[_PENALISED]:
+            self._place(slot, entries, spare=_spare(len(entries)) if record[_PENALISED] else 0)
+        return slot
+
+    def close(self, slot: int) -> None:
+        record = self._record(slot)
+        if record[_MASK] != self._default_mask:
+            self._free_masks.append(record[_MASK])
+        record[_LENGTH] = record[_CAPACITY] = 0
+        self._free_slots.append(slot)
+        if self.mirror:
+            self.mirror.forget(slot)
+
+    def entries_of(self, slot: int) -> NDArray[np.void]:
+        record = self.slots[slot]
+        return self.entries[record["start"] : record["start"] + record["length"]]
+
+    def advance(self, slots: NDArray[np.int64], tokens: NDArray[np.int64]) -> None:
+        """Commit one token in each slot; a slot may be named several times. NONE in either array is skipped."""
+        self.tally(slots, tokens, positions=1, seen=1, count=1)
+
+    def catch_up(self, slots: NDArray[np.int64], tokens: NDArray[np.int64]) -> None:
+        """As `advance`, for a step that the mirror, if there is one, has been through already."""
+        self._tally(slots, tokens, 1, 1, 1)
+
+    def tally(
+        self, slots: NDArray[np.int64], tokens: NDArray[np.int64], *, positions: int, seen: int, count: int
+    ) -> None:
+        """For each (slot, token), add to the slot's position and, if it is penalised, to the token's two counts."""
+        self._tally(slots, tokens, positions, seen, count)
+        if self.mirror:
+            for slot in slots.tolist():
+                self.mirror.forget(slot)
+
+    def _tally(
+        self, slots: NDArray[np.int64], tokens: NDArray[np.int64], positions: int, seen: int, count: int
+    ) -> None:
+        done, tally = 0, _tally_kernel()
+        while (done := tally(self.slots, self.entries, slots, tokens, done, positions, seen, count)) < len(slots):
+            self.reserve(int(slots[done]), 1)
+
+    def reserve(self, slot: int, room: int) -> None:
+        """Make sure that the slot can take `room` more entries where it lies."""
+        record = self.slots[slot]
+        if record["length"] + room > record["capacity"]:
+            self._place(slot, self.entries_of(slot), spare=room + _spare(int(record["length"])))
+
+    def _record(self, slot: int) -> memoryview:
+        return self._fields[slot * len(_NAMES) : (slot + 1) * len(_NAMES)]
+
+    def _place(self, slot: int, entries: NDArray[np.void], spare: int) -> None:
+        record = self._record(slot)
+        record[_LENGTH] = record[_CAPACITY] = 0
+        capacity = len(entries) + spare
+        if self._entries_used + capacity > len(self.entries):
+            self._repack(capacity)
+        start = self._entries_used
+        _words(self.entries)[start : start + len(entries)] = _words(entries)
+        record[_START], record[_LENGTH], record[_CAPACITY] = start, len(entries), capacity
+        self._entries_used += capacity
+
+    def _repack(self, room: int) -> None:
+        """Copy the live entries to a new array with half as much again free, which amortises the copy."""
+        capacities = self.slots["capacity"]
+        ends = np.cumsum(capacities)
+        self._entries_used = int(ends[-1])
+        packed = np.zeros(max((self._entries_used + room) * 3 // 2, 4096), ENTRY)
+        old, new = _words(self.entries), _words(packed)
+        for slot in np.flatnonzero(capacities).tolist():
+            record = self.slots[slot]
+            start, length, target = record["start"], record["length"], ends[slot] - capacities[slot]
+            new[target : target + length] = old[start : start + length]
+        self.slots["start"] = ends - capacities
+        self.entries = packed
+
+    def _store_mask(self, mask: bitmask.Mask) -> int:
+        if not self._free_masks:
+            self.masks = _doubled(self.masks, self._free_masks)
+        index = self._free_masks.pop()
+        self.masks[index] = mask
+        return index
+
+
+@cache
+def _tally_kernel() -> Any:
+    """Importing it compiles it."""
+    from logitsmith.kernels.cpu.tally import tally
+
+    return tally
+
+
+def _integers(slots: NDArray[np.void]) -> memoryview:
+    """The table's fields in a row. NumPy's records are slow enough to show in a step that a request joins."""
+    return slots.view(np.uint8).data.cast("q") if len(slots) else memoryview(b"")
+
+
+def _spare(length: int) -> int:
+    return _SPARE_ENTRIES + length // 8
+
+
+def _words(entries: NDArray[np.void]) -> NDArray[np.int32]:
+    """NumPy copies records field by field, and plain integers with memcpy."""
+    return entries.view(np.int32).reshape(-1, ENTRY.itemsize // 4)
+
+
+def _doubled(table: NDArray[Any], free: list[int]) -> NDArray[Any]:
+    grown = np.zeros((max(2 * len(table), 4), *table.shape[1:]), table.dtype)
+    grown[: len(table)] = table
+    free.extend(range(len(grown) - 1, len(table) - 1, -1))
+    return grown

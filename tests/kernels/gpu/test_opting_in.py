@@ -1,0 +1,81 @@
+"""The kernels run only when asked for, and only once they have agreed with the portable back end."""
+
+import functools
+import warnings
+
+import pytest
+import torch
+
+from logitsmith import LLM, Sampler, SamplingParams
+from logitsmith.kernels.gpu import check, launch
+from logitsmith.kernels.portable import PortableBackend
+from logitsmith.sampler.backends import make_backend
+from tests import manual
+from tests.kernels.gpu.watching import Watch
+from tests.kernels.harness import Request
+
+REAL_CHECK = check.kernels_agree.__wrapped__  # the `target` fixture turns the check off
+GREEDY = Request(SamplingParams(temperature=0, frequency_penalty=2))
+LOGITS = [[0.4, 0.3, 0.2, 0.1]]
+
+
+@pytest.fixture
+def checked(gpu, monkeypatch):
+    monkeypatch.setattr(check, "kernels_agree", functools.cache(REAL_CHECK))
+    return gpu
+
+
+def test_a_gpus_default_is_the_portable_back_end():
+    assert type(make_backend(None, torch.device("cuda"))) is PortableBackend
+
+
+def test_a_device_that_cannot_run_them_is_refused():
+    with pytest.raises(ValueError, match="cannot run on meta: it needs a CUDA device"):
+        Sampler(4, device="meta", backend="triton")
+
+
+def test_the_manuals_example_passes_the_check_once_and_uses_the_kernels(checked):
+    code = manual.blocks("docs/gpu.md")[0]
+    names = {}
+    with warnings.catch_warnings(action="error"):
+        exec(code.replace('"cuda"', repr(checked.device)).replace("128_256", "300"), names)
+    with Watch() as watch:
+        step = names["sampler"].step(names["logits"], ["a", "b"])
+    assert watch.names.count("draw") == 1 and not step.errors
+
+
+def test_an_engine_writes_what_it_writes_on_the_portable_back_end(gpu, model_name):
+    params, texts = SamplingParams(seed=3, top_p=0.9, repetition_penalty=1.3, max_tokens=3), {}
+    for backend in ("portable", "triton"):
+        with Watch() as watch:
+            (result,) = LLM(model_name, device=gpu.device, backend=backend).generate(["The sea is"], params)
+        texts[watch.names.count("draw")] = result.choices[0].token_ids
+    assert texts[3] == texts[0]
+
+
+def wrong_tokens(self, run=launch.Launch.run):
+    outcome = run(self)
+    outcome.tokens.add_(1)
+    return outcome
+
+
+def no_compiler(self):
+    raise RuntimeError("Failed to find C compiler")
+
+
+@pytest.mark.parametrize(("fault", "cause"), [(wrong_tokens, "tokens"), (no_compiler, "C compiler")])
+def test_faulty_kernels_give_one_warning_and_the_portable_back_ends_tokens(checked, monkeypatch, fault, cause):
+    monkeypatch.setattr(launch.Launch, "run", fault)
+    sampler = checked.sampler(4, [GREEDY])
+    with pytest.warns(RuntimeWarning, match=f"(?s)the portable back end is used.*{cause}") as caught:
+        steps = [sampler.step(checked.tensor(LOGITS), [0]) for _ in range(3)]
+    assert [step.token_ids.item() for step in steps] == [0, 1, 2] and len(caught) == 1
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_dtype_that_fails_the_check_may_alternate_with_one_that_passes(gpu, monkeypatch, first):
+    monkeypatch.setattr(check, "kernels_agree", lambda device, dtype, size: dtype == torch.float32)
+    sampler, dtypes = gpu.sampler(4, [GREEDY] * 2), [torch.float32, torch.float16]
+    sampler.step(gpu.tensor(LOGITS, dtypes[first]), [0])
+    steps = [sampler.step(gpu.tensor(LOGITS, dtypes[index % 2]), [1]) for index in range(1, 5)]
+    assert [step.token_ids.item() for step in steps] == [0, 1, 2, 3]

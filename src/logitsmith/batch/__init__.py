@@ -1,0 +1,19 @@
+"""The batch-level protocol, shaped as vLLM's V1 interface, with both its ends: making updates and following them."""
+
+from logitsmith.batch.callables import from_callable
+from logitsmith.batch.compat import AdapterLogitsProcessor, LogitsProcessor, process_dict_updates
+from logitsmith.batch.persistent import PersistentBatch
+from logitsmith.batch.protocol import BatchProcessor, BatchUpdate, MoveDirectionality
+from logitsmith.batch.tracker import RowTracker
+
+__all__ = [
+    "AdapterLogitsProcessor",
+    "BatchProcessor",
+    "BatchUpdate",
+    "LogitsProcessor",
+    "MoveDirectionality",
+    "PersistentBatch",
+    "RowTracker",
+    "from_callable",
+    "process_dict_updates",
+]

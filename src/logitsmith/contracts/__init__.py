@@ -1,0 +1,9 @@
+"""What a processor is, what it may see, and what it may ask for."""
+
+from logitsmith.contracts.detail import TokenDetail
+from logitsmith.contracts.edits import Edits
+from logitsmith.contracts.history import History
+from logitsmith.contracts.processor import DenseProcessor, DenseRow, Processor
+from logitsmith.contracts.vocabulary import Vocabulary
+
+__all__ = ["DenseProcessor", "DenseRow", "Edits", "History", "Processor", "TokenDetail", "Vocabulary"]

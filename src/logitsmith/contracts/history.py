@@ -1,0 +1,72 @@
+"""A sequence's tokens, as processors see them."""
+
+import operator
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitsmith.kernels import rng
+
+
+class Tokens(Sequence[int]):
+    """A live, read-only view of token ids. It compares, slices and concatenates as a list does."""
+
+    __slots__ = ("_ids",)
+
+    def __init__(self, ids: "array[int]") -> None:
+        self._ids = ids
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[int]: ...
+    def __getitem__(self, index: int | slice) -> int | list[int]:
+        return self._ids[index].tolist() if isinstance(index, slice) else self._ids[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._ids)
+
+    def __contains__(self, token_id: object) -> bool:
+        return token_id in self._ids
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokens | list | tuple) and self._ids.tolist() == list(other)
+
+    def __add__(self, other: Sequence[int]) -> list[int]:
+        return [*self._ids, *other]
+
+    def __radd__(self, other: Sequence[int]) -> list[int]:
+        return [*other, *self._ids]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self._ids, dtype or np.int64)
+
+    def __repr__(self) -> str:
+        return repr(self._ids.tolist())
+
+
+class History:
+    """The prompt, the output so far, and the sequence's random stream."""
+
+    __slots__ = ("_key", "_lane", "output_ids", "prompt_ids")
+
+    def __init__(self, prompt_ids: "array[int]", output_ids: "array[int]", key: int) -> None:
+        self.prompt_ids = Tokens(prompt_ids)
+        self.output_ids = Tokens(output_ids)
+        self._key = key
+        self._lane = rng.FIRST_FREE_LANE  # the sampler sets it afresh before each call of a processor
+
+    def random(self, position: int | None = None) -> float:
+        """A number in [0, 1), fixed by the seed, the position, the processor and how many it has drawn in this call.
+
+        `position` is by default that of the next token. Name an earlier one to make a choice that lasts, with no state.
+        """
+        self._lane += 1
+        position = len(self.output_ids) if position is None else operator.index(position)
+        return rng.uniform(self._key, position, self._lane)

@@ -1,0 +1,148 @@
+"""`banned_phrases`: masks every token that would complete a phrase in the output's text."""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pydantic
+from numpy.typing import NDArray
+
+from logitsmith.contracts import Edits, History, Processor, Vocabulary
+from logitsmith.kernels import bitmask
+from logitsmith.params import SamplingParams, limits
+from logitsmith.processors.banned_phrases_index import TokenIndex, index_of
+from logitsmith.processors.prefixes import begins_one, span
+
+_REPLACEMENT = "\ufffd"  # what an unfinished character becomes when other text follows it
+_MOST_BEGUN = 3 * limits.MAX_PHRASE_LENGTH  # ends of one text that start a phrase; case folding can triple a length
+
+
+class Ending(NamedTuple):
+    """All that matters of the text so far."""
+
+    begun: str = ""  # its longest end that is the start of a phrase
+    pending: bytes = b""  # the bytes of an unfinished character
+
+
+class Phrases:
+    """Which tokens may follow a text. `hidden` tokens leave no text, so a phrase may span them."""
+
+    def __init__(self, phrases: Iterable[str], index: TokenIndex, hidden: frozenset[int]) -> None:
+        self._index, self._hidden, self._size = index, hidden, len(index.texts)
+        self._whole = frozenset(map(index.fold, phrases))
+        self._phrases = sorted(self._whole)
+        self._lengths = np.array(list(map(len, self._phrases)))
+        self._alphabet = frozenset("".join(self._phrases))
+        self._shown = ~bitmask.from_ids(list(hidden), self._size)
+        clean = np.ones(self._size, np.bool_)  # the tokens with no whole phrase inside
+        for phrase in self._phrases:
+            clean[index.containing(phrase)] = False
+        self._clean = bitmask.pack(clean) | ~self._shown
+        # Worked out on demand: the phrases have too many prefixes to do this for them all, and few ever occur.
+        self._finishers = lru_cache(maxsize=_MOST_BEGUN)(self._find_finishers)
+        self._continuations = lru_cache(maxsize=256)(self._find_continuations)
+        self._mid_character = lru_cache(maxsize=64)(self._allowed_mid_character)
+
+    def advance(self, ending: Ending, token: int) -> Ending:
+        if token in self._hidden:
+            return ending
+        text, pending = self._index.read(ending.pending, token)
+        return Ending(self._begun(ending.begun + text), pending)
+
+    def allowed(self, ending: Ending) -> bitmask.Mask:
+        return self._mid_character(ending) if ending.pending else self._allowed_after(ending.begun)
+
+    def _allowed_after(self, begun: str) -> bitmask.Mask:
+        mask = self._clean.copy()
+        for words, kept in map(self._finishers, self._starts(begun)):
+            if len(words):
+                mask[words] &= kept
+        return mask
+
+    def _allowed_mid_character(self, ending: Ending) -> bitmask.Mask:
+        """Most tokens break the character off. The few that go on with it are read one by one."""
+        allowed = bitmask.unpack(self._allowed_after(self._begun(ending.begun + _REPLACEMENT)), self._size)
+        starts = list(self._starts(ending.begun))
+        if self._completes(starts, _REPLACEMENT):
+            allowed[:] = False
+        allowed[self._index.continuing] = True
+        for token, text in self._continuations(ending.pending):
+            allowed[token] = not self._completes(starts, text)
+        return bitmask.pack(allowed) | ~self._shown
+
+    def _starts(self, text: str) -> Iterator[str]:
+        """Each end of the text that is the start of a phrase, longest first."""
+        return (end for start in range(len(text)) if begins_one(self._phrases, end := text[start:]))
+
+    def _begun(self, text: str) -> str:
+        return next(self._starts(text), "")
+
+    def _completes(self, starts: list[str], text: str) -> bool:
+        """Whether a phrase would end inside `text`, having begun there or with one of `starts`."""
+        for head in (text[: length + 1] for length in range(len(text))):
+            ends = (*(start + head for start in starts), *self._starts(head))
+            if not self._whole.isdisjoint(ends):
+                return True
+        return False
+
+    def _find_finishers(self, start: str) -> tuple[NDArray[np.intp], bitmask.Mask]:
+        """The words of a mask that hold tokens which finish a phrase from `start`, and the bits that they keep."""
+        finishes = np.zeros(self._size, np.bool_)
+        found = span(self._phrases, start)
+        missing = self._lengths[found] - len(start)
+        for at in np.flatnonzero((missing > 0) & (missing <= self._index.longest)).tolist():
+            finishes[self._index.starting_with(self._phrases[found.start + at][len(start) :])] = True
+        banned = bitmask.pack(finishes) & self._shown
+        words = np.flatnonzero(banned)
+        return words, ~banned[words]
+
+    def _find_continuations(self, pending: bytes) -> list[tuple[int, str]]:
+        """The tokens that go on with a character, and their text, unless it has nothing in common with any phrase."""
+        texts = ((token, self._index.read(pending, token)[0]) for token in self._index.continuing)
+        return [(token, text) for token, text in texts if not self._alphabet.isdisjoint(text)]
+
+
+class BannedPhrases(Processor):
+    """Keeps phrases out of the output's text, however it is tokenised. The prompt's text does not count."""
+
+    name = "banned_phrases"
+    prepared: Phrases
+
+    class Config(pydantic.BaseModel):
+        phrases: tuple[str, ...]
+        ignore_case: bool
+        hide_special: bool
+        hide_eos: bool
+
+    @classmethod
+    def _config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
+        if not params.banned_phrases:
+            return None
+        return {
+            "phrases": params.banned_phrases,
+            "ignore_case": params.banned_phrases_ignore_case,
+            "hide_special": params.skip_special_tokens,
+            "hide_eos": not (params.ignore_eos or params.include_stop_str_in_output),
+        }
+
+    @classmethod
+    def prepare(cls, config: Config, vocabulary: Vocabulary) -> Phrases:
+        index = index_of(vocabulary, config.ignore_case)
+        hidden = vocabulary.special_token_ids if config.hide_special else frozenset[int]()
+        return Phrases(config.phrases, index, hidden.union(vocabulary.eos_token_ids if config.hide_eos else ()))
+
+    def __init__(self) -> None:
+        self._endings = [Ending()]  # before each output token, and after the last
+
+    def edit(self, history: History, edits: Edits) -> None:
+        edits.allow_mask(self.prepared.allowed(self._endings[-1]))
+
+    def accept(self, token_id: int) -> None:
+        self._endings.append(self.prepared.advance(self._endings[-1], token_id))
+
+    def rollback(self, count: int) -> None:
+        del self._endings[len(self._endings) - count :]
+
+
+PROCESSOR = BannedPhrases

@@ -1,0 +1,63 @@
+"""The thinking that may come before a structured answer."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from logitsmith.contracts import Vocabulary
+from logitsmith.kernels import bitmask
+from logitsmith.processors.grammar import Grammar
+from logitsmith.processors.prefixes import span
+from logitsmith.processors.thinking_markers import MarkerConfig, Markers, Place
+
+
+class Progress(NamedTuple):
+    """How far the output is into the preamble."""
+
+    place: Place
+    opened: int  # tokens of the start marker so far
+
+
+class Preamble:
+    """One thinking block: the prompt opens it, or the output's first tokens do, or there is none."""
+
+    def __init__(self, config: MarkerConfig, grammar: Grammar, vocabulary: Vocabulary) -> None:
+        self._markers = markers = Markers(config, vocabulary)
+        self._grammar = grammar
+        texts = vocabulary.token_bytes if markers.on_text else ()
+        self._order = sorted(range(len(texts)), key=texts.__getitem__)
+        self._sorted_texts = [texts[token] for token in self._order]
+        self._inside = grammar.no_endings & ~self._overshooting(b"", range(len(texts)))
+        self._free = lru_cache(maxsize=32)(self._free_after)
+
+    def begin(self, prompt_ids: Sequence[int]) -> Progress:
+        return Progress(self._markers.after_prompt(prompt_ids)[0], 0)
+
+    def advance(self, progress: Progress, token: int) -> tuple[Progress | None, bool]:
+        """The progress after `token`, or None once the preamble is over; and whether the token is the answer's."""
+        place, opened = progress
+        after, ended = self._markers.advance(place, token)
+        if place.inside or after.inside:
+            return None if ended else Progress(after, opened), False
+        if token == self._markers.start_ids[opened]:
+            return Progress(after, opened + 1), False
+        if opened:
+            raise ValueError(f"token {token} breaks off the marker that starts thinking")
+        return None, True
+
+    def allowed(self, progress: Progress) -> bitmask.Mask:
+        """The tokens that go on with the preamble."""
+        if progress.place.inside:
+            return self._free(progress.place.tail)
+        return bitmask.only(self._markers.start_ids[progress.opened], self._grammar.size)
+
+    def _free_after(self, tail: bytes) -> bitmask.Mask:
+        """Anything but an ending, or a token that carries text past the end marker, where the grammar would miss it."""
+        begun = [tail[start:] for start in range(len(tail))]
+        rests = {end.removeprefix(part) for part in begun for end in self._markers.ends if end.startswith(part)}
+        finishing = {token for rest in rests for token in self._order[span(self._sorted_texts, rest)]}
+        return self._inside & ~self._overshooting(tail, finishing)
+
+    def _overshooting(self, tail: bytes, tokens: Iterable[int]) -> bitmask.Mask:
+        found = [token for token in tokens if self._markers.overshoots(tail, token)]
+        return bitmask.from_ids(found, self._grammar.size)

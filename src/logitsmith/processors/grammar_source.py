@@ -1,0 +1,68 @@
+"""Every kind of `structured_outputs`, written in llguidance's dialect of Lark."""
+
+import json
+import re
+
+from logitsmith.params.errors import escaped
+from logitsmith.params.structured import StructuredOutputs
+from logitsmith.processors import grammar_gbnf
+from logitsmith.processors.grammar_schema import schema_text
+
+# Where only one text can follow, llguidance would allow just its usual tokens. Another mask may forbid those.
+_EVERY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
+
+# Strings, comments and regexes are matched only to step over them.
+_LARK_PART = re.compile(
+    r'"(?:\\.|[^"\\\n])*+"?|(?://|#).*|/(?:\\.|[^/\\])*+/?|(?P<json>%json\s*)|(?P<temperature>\btemperature\s*=)'
+)
+_LARK_START = re.compile(r"^[ \t]*+(?:%llguidance\b|start\s*+:(?!:=))", re.MULTILINE)
+
+
+def lark_source(language: StructuredOutputs) -> str:
+    """Raises ValueError for a language that cannot be enforced."""
+    return _rules(language) + _EVERY_SPELLING
+
+
+def _rules(language: StructuredOutputs) -> str:
+    import llguidance
+
+    if language.regex is not None:
+        return f"start: /{llguidance.regex_to_lark(language.regex, 'dw')}/"
+    if language.choice is not None:  # as one terminal, which the lexer handles at any size
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, language.choice))
+    if language.grammar is not None:
+        return _checked_lark(_as_lark(language.grammar))
+    return "start: %json " + schema_text({"type": "object"} if language.json_object else language.json_schema)
+
+
+def _as_lark(grammar: str) -> str:
+    if _LARK_START.search(grammar):
+        return grammar
+    grammar_gbnf.check_size(grammar)
+    try:
+        return grammar_gbnf.lark_of(grammar)
+    except ValueError as error:
+        raise ValueError(f"must be Lark, with a rule `start:`, or GBNF; as GBNF: {reason(str(error))}") from None
+
+
+def _checked_lark(lark: str) -> str:
+    """Hold the schemas inside a grammar to the rules for any other."""
+    pieces, position = [], 0
+    while match := _LARK_PART.search(lark, position):
+        pieces.append(lark[position : match.end()])
+        position = match.end()
+        if match["temperature"]:
+            raise ValueError("a grammar cannot set the temperature")
+        if match["json"]:
+            schema, position = json.JSONDecoder().raw_decode(lark, position)
+            pieces.append(schema_text(schema))
+    return "".join(pieces) + lark[position:]
+
+
+def reason(message: str) -> str:
+    """llguidance's message as one short, printable line, without its listing of the grammar."""
+    lines = (line for line in map(str.strip, message.splitlines()) if not re.match(r"\d*\s*\||\^+$|<non-verbose", line))
+    text = re.sub(r"^at 1\(8\): (failed to compile JSON schema: )?", "", " ".join(filter(None, lines)))
+    text = re.sub(r" Enable '\w+' option.*", "", text)  # advice that only llguidance's own users can take
+    text = re.sub(r"^NoExtension(Bias)?$", "no text fits it", text)
+    return escaped(text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}")

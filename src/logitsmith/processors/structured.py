@@ -1,0 +1,86 @@
+"""`structured_outputs`: keeps the output inside a grammar."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import pydantic
+
+from logitsmith.contracts import Edits, History, Processor, Vocabulary
+from logitsmith.params import SamplingParams
+from logitsmith.params.structured import StructuredOutputs
+from logitsmith.processors.grammar import Grammar, Parser
+from logitsmith.processors.grammar_preamble import Preamble, Progress
+from logitsmith.processors.thinking_markers import MarkerConfig
+
+
+class Compiled(NamedTuple):
+    grammar: Grammar
+    preamble: Preamble | None
+
+
+class Structured(Processor):
+    """Masks every token that would leave the grammar, and every EOS and stop id until the grammar may end."""
+
+    name = "structured_outputs"
+    prepared: Compiled
+
+    class Config(pydantic.BaseModel):
+        language: StructuredOutputs
+        stop_token_ids: tuple[int, ...]
+        after_thinking: MarkerConfig | None
+
+    @classmethod
+    def _config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
+        if params.structured_outputs is None:
+            return None
+        return {
+            "language": params.structured_outputs,
+            "stop_token_ids": params.stop_token_ids,
+            "after_thinking": MarkerConfig.given_in(params) if params.structured_outputs_after_thinking else None,
+        }
+
+    @classmethod
+    def prepare(cls, config: Config, vocabulary: Vocabulary) -> Compiled:
+        grammar = Grammar(config.language, vocabulary, (*vocabulary.eos_token_ids, *config.stop_token_ids))
+        preamble = Preamble(config.after_thinking, grammar, vocabulary) if config.after_thinking else None
+        return Compiled(grammar, preamble)
+
+    def __init__(self) -> None:
+        grammar, self._preamble = self.prepared
+        self._parser = Parser(grammar)
+        # The output is the preamble's tokens, then the parser's. This is the progress before each of the first kind,
+        # and after the last. None at the end means that the answer has begun.
+        self._progress: list[Progress | None] = [self._preamble.begin(self.prompt_ids) if self._preamble else None]
+        self._answered = 0
+
+    def edit(self, history: History, edits: Edits) -> None:
+        progress = self._progress[-1]
+        if self._preamble is None or progress is None or self._answered:
+            edits.allow_mask(self._parser.allowed())
+        elif progress.place.inside or progress.opened:
+            edits.allow_mask(self._preamble.allowed(progress))
+        else:  # the model may think, or answer at once
+            edits.allow_mask(self._preamble.allowed(progress) | self._parser.allowed())
+
+    def accept(self, token_id: int) -> None:
+        progress = self._progress[-1]
+        if self._preamble and progress and not self._answered:
+            progress, answers = self._preamble.advance(progress, token_id)
+            if not answers:
+                self._progress.append(progress)
+                return
+        self._parser.push(token_id)
+        self._answered += 1
+
+    def rollback(self, count: int) -> None:
+        answered = min(count, self._answered)
+        self._parser.pop(answered)
+        self._answered -= answered
+        del self._progress[len(self._progress) - (count - answered) :]
+
+    @classmethod
+    def _edit_together(cls, processors: Sequence[Self]) -> None:
+        Parser.fill_together([processor._parser for processor in processors])
+
+
+PROCESSOR = Structured

@@ -1,0 +1,112 @@
+"""`thinking_token_budget`: ends thinking once all its blocks together hold that many tokens."""
+
+from typing import Any, NamedTuple
+
+import pydantic
+
+from logitsmith.contracts import Edits, History, Processor, Vocabulary
+from logitsmith.params import SamplingParams
+from logitsmith.processors.thinking_markers import Marker, MarkerConfig, Markers, Place, token_ids
+
+
+class Closing(NamedTuple):
+    markers: Markers
+    tokens: tuple[int, ...]  # the closing phrase, then the first end marker
+    marker_at: int  # where that marker starts in `tokens`
+
+
+class Tally(NamedTuple):
+    place: Place
+    earlier: int  # tokens in finished blocks
+    current: int  # tokens in the open block
+    closed: int | None = None  # how far into `Closing.tokens` the block is, once the budget is spent
+
+
+class ThinkingBudget(Processor):
+    """Prefers the closing tokens and never forces them, so a mask can delay the end but cannot fail the request."""
+
+    name = "thinking_token_budget"
+    prepared: Closing
+
+    class Config(pydantic.BaseModel):
+        budget: int
+        markers: MarkerConfig
+        closing_phrase: Marker | None
+
+    @classmethod
+    def _config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
+        if params.thinking_token_budget is None or _leaves_no_room_to_think(params):
+            return None
+        return {
+            "budget": params.thinking_token_budget,
+            "markers": MarkerConfig.given_in(params),
+            "closing_phrase": params.thinking_closing_phrase,
+        }
+
+    @classmethod
+    def prepare(cls, config: Config, vocabulary: Vocabulary) -> Closing:
+        markers = Markers(config.markers, vocabulary)
+        phrase = (
+            token_ids(config.closing_phrase, vocabulary, "thinking_closing_phrase") if config.closing_phrase else ()
+        )
+        return Closing(markers, phrase + markers.end_ids[0], len(phrase))
+
+    def __init__(self) -> None:
+        place, held = self.prepared.markers.after_prompt(self.prompt_ids)
+        self._tallies = [self._checked(Tally(place, 0, held))]  # before each output token, and after the last
+
+    def edit(self, history: History, edits: Edits) -> None:
+        if (closed := self._tallies[-1].closed) is not None:
+            edits.prefer(self.prepared.tokens[closed])
+            edits.prefer(self.prepared.tokens[self.prepared.marker_at])  # if that is masked, cut the phrase short
+
+    def accept(self, token_id: int) -> None:
+        markers, last = self.prepared.markers, self._tallies[-1]
+        place, ended = markers.advance(last.place, token_id)
+        if ended:  # the end marker's first tokens were counted before they were known to be one
+            tally = Tally(place, last.earlier + self._thought(last), 0)
+        elif last.closed is None:
+            tally = Tally(place, last.earlier, last.current + last.place.inside)
+        else:
+            tally = Tally(place, last.earlier, last.current, self._closed_after(last.closed, token_id))
+        self._tallies.append(self._checked(tally))
+
+    def rollback(self, count: int) -> None:
+        del self._tallies[len(self._tallies) - count :]
+
+    def _checked(self, tally: Tally) -> Tally:
+        """Start to close the block if the budget is spent. An end marker that the model has begun is just finished."""
+        if tally.closed is not None or not tally.place.inside or tally.earlier + tally.current < self.config.budget:
+            return tally
+        begun = self._marker_tokens(tally.place.tail)
+        return tally._replace(closed=self.prepared.marker_at + begun if begun else 0)
+
+    def _closed_after(self, closed: int, token_id: int) -> int:
+        _, tokens, marker_at = self.prepared
+        if token_id == tokens[closed]:
+            return closed + 1 if closed + 1 < len(tokens) else marker_at
+        return marker_at + (token_id == tokens[marker_at])
+
+    def _thought(self, tally: Tally) -> int:
+        """The tokens of a block that the next token ends."""
+        if tally.closed is not None:
+            return max(tally.current, self.config.budget)
+        return max(tally.current - self._marker_tokens(tally.place.tail), 0)
+
+    def _marker_tokens(self, tail: bytes) -> int:
+        """How many tokens of the first end marker the tail spells. Whitespace alone is no sign of the marker."""
+        markers, spelled = self.prepared.markers, b""
+        for count, token in enumerate(markers.end_ids[0][:-1] if tail.strip() else (), start=1):
+            spelled += markers.spell(token)
+            if spelled.lstrip() == tail.lstrip():
+                return count
+        return 0
+
+
+def _leaves_no_room_to_think(params: SamplingParams) -> bool:
+    """Whether the whole output is JSON or a choice. A closing phrase would then land inside one of its strings."""
+    language = params.structured_outputs
+    return bool(language and not (params.structured_outputs_after_thinking or language.regex or language.grammar))
+
+
+PROCESSOR = ThinkingBudget

@@ -1,0 +1,86 @@
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from logitsmith import InvalidRequest
+from tests.processors.toy import Toy
+
+DEEP = """
+from logitsmith.contracts import Vocabulary
+from logitsmith.params import StructuredOutputs
+from logitsmith.processors.grammar import Grammar, Parser
+from tests.processors.toy import byte_level
+
+def linked(name, count, body):
+    rules = (f"{name}{n}:" + body % f"{name}{n + 1}" for n in range(count))
+    return {"grammar": "\\n".join([f"start: {name}0", *rules, f'{name}{count}: "1"'])}
+
+schemas = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(8000)} | {"8000": {"const": 1}}
+references = {"json": {"$defs": schemas, "$ref": "#/$defs/0"}}
+vocabulary = Vocabulary(256, tokenizer=byte_level())
+for language in (references, linked("R", 17_000, "%s"), linked("r", 3700, "(" * 27 + "%s" + ")" * 27)):
+    mask = Parser(Grammar(StructuredOutputs(**language), vocabulary, [])).allowed()
+    assert mask.tolist() == [0, 1 << ord("1") - 32, 0, 0, 0, 0, 0, 0]
+"""
+
+
+@pytest.fixture(scope="module")
+def toy():
+    return Toy()
+
+
+def accepts(toy, grammar, text):
+    toy.start(text.encode(), structured_outputs={"grammar": grammar})
+    return toy.allows("<eos>")
+
+
+def test_the_deepest_grammars_within_the_size_limit_do_not_overflow_the_stack():
+    subprocess.run([sys.executable, "-c", DEEP], check=True, cwd=Path(__file__).parents[2])
+
+
+def test_other_threads_keep_their_usual_stack(toy):
+    assert accepts(toy, 'start: "stack"', "stack")
+    assert threading.stack_size() == 0
+
+
+@pytest.mark.parametrize(
+    ("gbnf", "good", "bad"),
+    [
+        ('root ::= [a-z]+ "s"', "cats", "cat"),
+        ("root ::= digits [0-9]\ndigits ::= [0-9]+", "12", "1"),
+        ('root ::= start "root"\nstart ::= "start" [root]', "startoroot", "start-root"),
+        ('# the "root\nroot ::= "(" root ")" | [\\]"] # start: here', '(("))', "(])]"),
+        ('root ::= root-2 "\\"root"\r\nroot-2 ::= "a"\r\n', 'a"root', "a"),
+        ('root ::= (\n  "a" |\n  "b"\n){2,3}', "aba", "a"),
+        (r'root ::= "\u00e9\x41\U0001F600\[\]"', "éA😀[]", "éA"),
+        ('root ::= "a\tb\\x01\\u007f"{2}', "a\tb\x01\x7f" * 2, "a\tb\x01\x7f\x7f"),
+        (r"root ::= [^\u0000-\u001F\xe9]+", "a è", "aé"),
+        ('root ::= ([0-9]{2})? "x"', "12x", "1x"),
+        ('root ::= "(" (root+)? ")"', "(()())", "(()"),
+        ("root ::= [a&&b~~c-]+", "a&b~c-", "d"),
+        ('root ::= . . "."', "\n😀.", "\n😀x"),
+        ('# old Mac\rroot ::= a ""\ra ::= "::="', "::=", ""),
+    ],
+)
+def test_gbnf_means_what_it_says(toy, gbnf, good, bad):
+    assert accepts(toy, gbnf, good) and not accepts(toy, gbnf, bad)
+
+
+@pytest.mark.parametrize(
+    ("gbnf", "reason"),
+    [
+        ('answer ::= "a"', "Rule 'root' not found"),
+        ("root ::= missing", "Rule 'missing' not found"),
+        ("".join(f'r{number} ::= "a"\n' for number in range(2049)), "at most 2,048 rules"),
+        ("".join(f'r{number} ::= "a"\r' for number in range(2049)), "at most 2,048 rules"),
+        (r'root ::= "\q"', "is not the escape of a character"),
+        (r"root ::= [\ud800]", "is not the escape of a character"),
+    ],
+    ids=["no root", "unknown rule", "too many rules", "too many, on one line", "unknown escape", "half a character"],
+)
+def test_gbnf_refusals(toy, gbnf, reason):
+    with pytest.raises(InvalidRequest, match=reason):
+        accepts(toy, gbnf, "")

@@ -1,0 +1,85 @@
+"""One run's records. They stay in memory while it lives, so that a sink that has lost them can have them again."""
+
+import logging
+import math
+import secrets
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+
+from logitsmith.params.json_forms import STATS
+from logitsmith.telemetry.records import UNKNOWN, Update, trace_of
+from logitsmith.telemetry.target import Target, key_of
+
+logger = logging.getLogger("logitsmith.telemetry")
+
+_WIDTH = 1 + len(STATS)
+UNMEASURED = (math.nan,) * len(STATS)
+
+
+class Log:
+    """Everything here is guarded by the lock of its `Telemetry`."""
+
+    def __init__(self, target: Target, choice: int, start: int) -> None:
+        self.target, self.choice = target, choice
+        self.key = key_of(target.req_id, choice)
+        self.start = self.end = start  # the output positions of the first record and of the next
+        self.due: float | None = None  # once the run has finished, when its records must be stored
+        self.superseded = self.abandoned = False
+        self.dropped_by: set[object] = set()  # the writers that have given it up
+        self.counted = 0  # how much of `lost` is in the total
+        self._run = secrets.token_hex(8)
+        self._furthest = start
+        self._values = array("d")
+        self._unmeasured: list[int] = []  # positions
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+    @property
+    def lost(self) -> int:
+        """All of a run that a sink gave up, since a restart may also have taken what was stored earlier."""
+        return len(self) if self.dropped_by else len(self._unmeasured)
+
+    def append(self, token: int, stats: Sequence[float]) -> None:
+        self._values.append(token)
+        self._values.extend(stats)
+        if stats is UNMEASURED:
+            self._unmeasured.append(self.end)
+        self.end += 1
+
+    def cut(self, position: int) -> None:
+        """Drop the records from `position` on."""
+        self._furthest, self.start, self.end = max(self._furthest, self.end), min(self.start, position), position
+        del self._values[len(self) * _WIDTH :]
+        self._unmeasured = [earlier for earlier in self._unmeasured if earlier < position]
+
+    def agreement(self, output: Sequence[int]) -> int:
+        """The position up to which the records are of this output."""
+        pairs = enumerate(zip(self._values[::_WIDTH], output[self.start :], strict=False), start=self.start)
+        differing = (position for position, (ours, theirs) in pairs if ours not in (theirs, UNKNOWN))
+        return next(differing, min(self.end, len(output)))
+
+    def update(self, kept: int) -> Update:
+        rows = np.frombuffer(self._values[kept * _WIDTH :])
+        records = trace_of(self.target.req_id, self.choice, self.start + kept, rows)
+        return Update(self._run, kept, records, self.target.flags, self.end < self._furthest, self.superseded)
+
+
+class Losses:
+    """Counts lost records, and reports each cause once."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._reported: set[str] = set()
+
+    def count(self, log: Log) -> None:
+        if (more := log.lost - log.counted) > 0:
+            self.total += more
+            log.counted += more
+
+    def report(self, log: Log, cause: str) -> None:
+        if cause not in self._reported:
+            self._reported.add(cause)
+            logger.warning("telemetry of %r is lost: %s. Further such losses are only counted.", log.key, cause)

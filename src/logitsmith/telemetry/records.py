@@ -1,0 +1,63 @@
+"""What sinks are given and readers return."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitsmith.params.json_forms import STATS
+
+UNKNOWN = -1  # in place of a token id
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Trace:
+    """Consecutive records of one choice. Each array has one item for each token; NaN or -1 where it is not known."""
+
+    req_id: str
+    choice: int
+    start: int  # the first record's position in the output
+    token_ids: NDArray[np.int64]
+    logit: NDArray[np.float64]
+    entropy: NDArray[np.float64]
+    log_z: NDArray[np.float64]
+    log_z_temperature: NDArray[np.float64]
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Update:
+    """Tells a sink to keep the first `kept` records of a run, and to put `records` in place of any others.
+
+    It may come again after a failure. One with no records ends a run or cuts it short.
+    """
+
+    run: str  # unique to one generation of one choice, whereas a `req_id` may be used again
+    kept: int
+    records: Trace
+    _flags: frozenset[str]  # which of "normalization_constants" and "entropy" the request turned on
+    _rewound: bool  # the run was once longer than it now is
+    _superseded: bool  # a newer run has the same `req_id` and choice
+
+
+class Sink(Protocol):
+    """A place for records. One thread calls it, which is not the sampler's, so it may block."""
+
+    def write(self, updates: Sequence[Update]) -> Mapping[int, str] | None:
+        """Store the updates, or raise to have them sent again.
+
+        Return None. Only the built-in sinks refuse single updates, by returning the cause for each index: such a run is
+        sent once more from its first record, and is lost if that is refused too.
+        """
+
+    def close(self) -> None: ...
+
+
+def trace_of(req_id: str, choice: int, start: int, rows: NDArray[np.float64]) -> Trace:
+    """`rows` is [records, 5]: the token id, then STATS."""
+    tokens, *stats = rows.reshape(-1, 1 + len(STATS)).T.copy()
+    return Trace(req_id, choice, start, tokens.astype(np.int64), *stats)

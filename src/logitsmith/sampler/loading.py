@@ -1,0 +1,138 @@
+"""Finds processor classes: from an operator's strings, and from the entry points of installed packages."""
+
+import codecs
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable
+from functools import reduce
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import pydantic
+
+from logitsmith.batch import BatchProcessor
+from logitsmith.contracts import Processor
+from logitsmith.params.types import parse_json
+
+GROUP = "logitsmith.processors"
+
+
+def installed() -> list[Any]:
+    """The classes that installed packages offer, in order of entry-point name, so that every machine agrees."""
+    return [_entry_point(found) for found in sorted(metadata.entry_points(group=GROUP), key=lambda found: found.name)]
+
+
+def load(given: Any) -> Any:
+    """A class as it is, or the one that a string names.
+
+    A string is `module:Class`, `file.py:Class` or an entry point's name. Settings may follow, as in
+    `?always&key=env:KEY&strength=2`. Errors never quote them.
+    """
+    if not isinstance(given, str):
+        return _checked(given, repr(given))
+    target, _, query = given.partition("?")
+    try:
+        found = _find(target)
+    except (Exception, SystemExit) as error:  # a script that exits when imported must not pass for success
+        raise ValueError(f"cannot load the processor {target!r}: {type(error).__name__}: {error}") from error
+    processor = _checked(found, repr(target))
+    if not query:
+        return processor
+    if not issubclass(processor, Processor):
+        raise ValueError(f"{target!r} is a BatchProcessor, which takes no settings")
+    return processor.configure(**_settings(query.split("&"), target))
+
+
+def _entry_point(found: metadata.EntryPoint) -> Any:
+    source = f"the entry point {found.name!r} ({found.value}) of the package {getattr(found.dist, 'name', None)!r}"
+    try:
+        processor = found.load()
+    except (Exception, SystemExit) as error:
+        raise ValueError(f"cannot load {source}: {type(error).__name__}: {error}") from error
+    return _checked(processor, source)
+
+
+def _checked(processor: Any, source: str) -> Any:
+    if isinstance(processor, type) and issubclass(processor, Processor | BatchProcessor):
+        return processor
+    problem = f"{source} is not a subclass of Processor or BatchProcessor"
+    if isinstance(processor, Processor | BatchProcessor):
+        raise ValueError(f"{problem}: give the class, not an instance")
+    if hasattr(processor, "update_state"):
+        raise ValueError(f"{problem}: import its base class from logitsmith.batch")
+    raise ValueError(problem + "; logitsmith.batch.from_callable wraps a per-request callable" * callable(processor))
+
+
+def _find(target: str) -> Any:
+    module, colon, name = target.rpartition(":")
+    if colon:
+        return reduce(getattr, name.split("."), _from_file(Path(module)) if module.endswith(".py") else _import(module))
+    for found in metadata.entry_points(group=GROUP, name=target):
+        return found.load()
+    raise LookupError("expected module:Class, file.py:Class or the name of an installed plug-in")
+
+
+def _import(module: str) -> ModuleType:
+    """Console scripts leave the working directory off the path. It comes last, so it can shadow nothing."""
+    top, here = module.partition(".")[0], os.getcwd()
+    if top not in sys.modules and importlib.util.find_spec(top) is None and here not in sys.path:
+        sys.path += [here] if Path(top).is_dir() or Path(f"{top}.py").is_file() else []
+    return importlib.import_module(module)
+
+
+def _from_file(path: Path) -> ModuleType:
+    """Import a file once, under a name that can clash with no package."""
+    name = f"<{path.resolve(strict=True)}>"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _settings(pairs: Iterable[str], target: str) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not name.isidentifier() or not (equals or name == "always") or name in settings:
+            raise ValueError(f"the settings of {target!r} must be `always` or distinct name=value pairs, joined by &")
+        try:
+            settings[name] = _flag(text or "true") if name == "always" else _value(text)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"cannot read the setting {name!r} of {target!r}: {error}") from None
+    return settings
+
+
+def _flag(text: str) -> bool:
+    try:
+        return pydantic.TypeAdapter(bool).validate_python(_value(text))
+    except pydantic.ValidationError:
+        raise ValueError("must be true or false") from None
+
+
+def _value(text: str) -> Any:
+    """Text, which pydantic reads as its field's type. `env:` and `file:` keep a secret off the command line."""
+    source, _, place = text.partition(":")
+    if source == "env" and place:
+        if place not in os.environ:
+            raise ValueError(f"the environment variable {place} is not set")
+        return os.environ[place]
+    if source == "file" and place:
+        return _text_of(Path(place))
+    return parse_json(text) if text.startswith(("[", "{", '"')) else text
+
+
+def _text_of(path: Path) -> str:
+    """The same text however an editor or a shell saved it: a stray byte-order mark would silently change a key."""
+    data = path.read_bytes()
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    return data.decode(encoding).replace("\r\n", "\n").rstrip("\n")

@@ -1,0 +1,56 @@
+"""Prompts and logits with no model: noise, leaning towards the tokens that a processor cares about."""
+
+import math
+import random
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+
+from logitsmith.contracts import Vocabulary
+
+_SCRIPT_LENGTH = 96
+
+
+class FakeModel:
+    """Everything is a function of the seed and a key, so a solo run sees what its request saw in the batch."""
+
+    def __init__(self, vocabulary: Vocabulary, favoured: Sequence[Sequence[int]], seed: int) -> None:
+        self._size, self._eos, self._known = vocabulary.size, list(vocabulary.eos_token_ids), vocabulary._known
+        self._favoured, self._seed = favoured, seed
+        # With a few tokens said often, repeats occur even in a large vocabulary.
+        self._common = self._random("common").sample(range(self._size), min(self._size, 6))
+        self._scripts: dict[Hashable, list[int]] = {}
+
+    def prompt(self, key: Hashable) -> list[int]:
+        return self._script(("prompt", key))[: self._random("length", key).choice([1, 2, 5, 12])]
+
+    def logits(self, key: Hashable, position: int) -> torch.Tensor:
+        rng = self._random(key, position)
+        spread = rng.choice([0.05, 1.0, 3.0])  # near ties, too, are where a claim of invariance breaks
+        values = np.random.default_rng(rng.getrandbits(64)).standard_normal(self._size, np.float32) * spread
+        values[self._eos] -= 4
+        if rng.random() < 0.85:
+            top, script = float(values.max()), self._script(key)
+            lead = top + math.log(self._size) + 2
+            values[rng.choice(script)] = lead - rng.choice([0.01, 0.5, 3, 6])
+            values[script[position % len(script)]] = lead
+        if self._known is not None:  # the sampler masks padding, which must not look like a processor's doing
+            values[~self._known] = -np.inf
+        return torch.from_numpy(values)
+
+    def _script(self, key: Hashable) -> list[int]:
+        """What a request tends to say."""
+        if key not in self._scripts:
+            rng, script = self._random("script", key), self._scripts.setdefault(key, [])
+            while len(script) < _SCRIPT_LENGTH:
+                if self._favoured and rng.random() < 0.6:
+                    script += rng.choice(self._favoured)
+                elif len(script) > 3 and rng.random() < 0.25:
+                    script += script[rng.randrange(len(script)) :][:4]
+                else:
+                    script.append(rng.choice(self._common) if rng.random() < 0.6 else rng.randrange(self._size))
+        return self._scripts[key]
+
+    def _random(self, *key: Hashable) -> random.Random:
+        return random.Random(repr((self._seed, key)))

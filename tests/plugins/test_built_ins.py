@@ -1,0 +1,23 @@
+"""Every built-in passes the kit, and a new one cannot be left out."""
+
+from logitsmith import SamplingParams
+from logitsmith.processors import built_ins
+from logitsmith.sampler.registry import Registry
+from logitsmith.testing import check_processor
+from tests.processors.toy import Toy
+
+TOY = Toy()
+RUN = TOY.ids("b", "a", "d")
+REQUESTS = [
+    SamplingParams(dry_multiplier=0.8, no_repeat_ngram_size=3, bad_words_ids=[RUN]),
+    SamplingParams(banned_phrases=["bad"], thinking_token_budget=2),
+    SamplingParams(
+        structured_outputs={"regex": "[abd]+"}, processors={"golden_token_injector": {"expected_token_ids": RUN}}
+    ),
+]
+
+
+def test_the_built_ins_pass_the_kit_together():
+    assert {use.processor for params in REQUESTS for use in Registry().resolve(params)} == set(built_ins())
+    vocabulary = {"tokenizer": TOY.tokenizer, "vocab_size": TOY.size, "eos_token_ids": TOY.eos}
+    assert check_processor(params=REQUESTS, favour=["<think>", RUN], schedules=4, **vocabulary).changed

@@ -1,0 +1,136 @@
+import threading
+from concurrent.futures import wait
+
+import numpy as np
+import pydantic
+import pytest
+
+from logitsmith import InvalidRequest, Processor
+from logitsmith.params import limits
+from logitsmith.sampler import preparation
+from tests.plugins.parts import GREEDY, loaded, tokens
+
+PATIENCE = 30  # seconds; never reached by a test that passes
+
+
+def asking(key, **config):
+    return GREEDY.replace(processors={"slow": {"key": key, **config}})
+
+
+@pytest.fixture
+def slow():
+    class Slow(Processor):
+        """Keys from 100 wait for the gate, and negative ones fail."""
+
+        name = "slow"
+        gate, started, calls, threads = threading.Event(), threading.Semaphore(0), list[int](), set[int]()
+
+        class Config(pydantic.BaseModel):
+            key: int
+            size: int = 0
+            secret: pydantic.SecretStr | None = None
+
+        @classmethod
+        def prepare(cls, config, vocabulary):
+            cls.calls.append(config.key)
+            cls.threads.add(threading.get_ident())
+            if config.key >= 100:
+                cls.started.release()
+                cls.gate.wait(PATIENCE)
+            if config.key < 0:
+                raise ValueError("the key is negative")
+            return {"token": config.key % vocabulary.size, "table": np.zeros(config.size, np.uint8)}
+
+        def edit(self, history, edits):
+            edits.force(self.prepared["token"])
+
+    yield Slow
+    Slow.gate.set()
+
+
+def prepare_in_turn(sampler, *requests):
+    for params in requests:
+        sampler.prepare(params).result(PATIENCE)
+
+
+def test_others_are_stepped_and_admitted_while_one_is_prepared(slow):
+    sampler, params = loaded([slow], a=GREEDY), asking(103)
+    future = sampler.prepare(params)
+    assert slow.started.acquire(timeout=PATIENCE)
+    sampler.add("b", asking(2))  # `add` prepares what was not prepared
+    assert tokens(sampler, "ab") == [0, 2] and not future.done()
+    slow.gate.set()
+    future.result(PATIENCE)
+    sampler.add("c", params)
+    assert tokens(sampler, "abc") == [0, 2, 3]
+    assert slow.calls == [103, 2] and threading.get_ident() not in slow.threads
+
+
+def test_equal_configs_share_one_run_even_if_one_waiter_gives_up(slow):
+    sampler = loaded([slow])
+    first, second = sampler.prepare(asking(101)), sampler.prepare(asking(101).replace(seed=3))
+    first.cancel()
+    slow.gate.set()
+    second.result(PATIENCE)
+    assert sampler.prepare(asking(101)).done() and slow.calls == [101]
+
+
+def test_configs_that_differ_only_in_a_secret_share_nothing(slow):
+    prepare_in_turn(loaded([slow]), asking(1, secret="a"), asking(1, secret="b"), asking(1, secret="a"))
+    assert slow.calls == [1, 1]
+
+
+def test_the_pool_and_its_queue_are_bounded(slow, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_QUEUE", 5)
+    sampler = loaded([slow])
+    *futures, extra = [sampler.prepare(asking(100 + number)) for number in range(6)]
+    assert all(slow.started.acquire(timeout=PATIENCE) for _ in range(preparation.WORKERS))
+    assert "5 preparations are waiting already" in str(extra.exception(0))
+    slow.gate.set()
+    assert [future.result(PATIENCE) for future in futures] == [None] * 5
+    assert len(slow.threads) == preparation.WORKERS
+
+
+def test_a_request_fails_at_the_deadline_and_stuck_workers_are_replaced(slow):
+    sampler = loaded([slow])
+    preparer = sampler._admission.preparer
+    preparer._seconds = 0.3
+    stuck = [sampler.prepare(asking(100 + number)) for number in range(preparation.WORKERS)]
+    for future in stuck:
+        with pytest.raises(InvalidRequest, match=r"processors\.slow: preparation took longer than the limit of 0\.3 s"):
+            future.result(PATIENCE)
+    with pytest.raises(InvalidRequest, match="took longer"):
+        sampler.add("x", asking(100))
+    preparer._seconds = PATIENCE
+    sampler.add("a", asking(2))
+    assert tokens(sampler, "a") == [2] and len(sampler) == 1
+
+
+def test_work_that_never_ends_cannot_take_unbounded_threads(slow):
+    sampler = loaded([slow])
+    sampler._admission.preparer._seconds = 0.02
+    for number in range(preparation.MAX_THREADS + 6):
+        assert wait([sampler.prepare(asking(100 + number))], PATIENCE).done
+    assert len(slow.calls) <= preparation.MAX_THREADS
+
+
+def test_a_failure_is_a_refusal_and_is_not_cached(slow):
+    sampler, params = loaded([slow]), asking(-1)
+    for _ in range(2):
+        with pytest.raises(InvalidRequest, match=r"processors\.slow: the key is negative"):
+            sampler.add("x", params)
+    assert slow.calls == [-1, -1] and len(sampler) == 0
+
+
+def test_the_cache_drops_the_least_recently_used(slow, monkeypatch):
+    monkeypatch.setattr(preparation, "CACHE_SIZE", 2)
+    prepare_in_turn(loaded([slow]), *map(asking, [1, 2, 1, 3, 1, 2]))
+    assert slow.calls == [1, 2, 3, 2]
+
+
+def test_the_cache_is_bounded_in_bytes_and_a_running_request_keeps_its_result(slow, monkeypatch):
+    monkeypatch.setattr(preparation, "CACHE_BYTES", 100_000)
+    sampler = loaded([slow], a=asking(1, size=60_000))
+    sizes = [(2, 60_000), (3, 200_000), (3, 200_000), (2, 60_000), (1, 60_000)]
+    prepare_in_turn(sampler, *(asking(key, size=size) for key, size in sizes))
+    assert slow.calls == [1, 2, 3, 3, 1] and tokens(sampler, "a") == [1]

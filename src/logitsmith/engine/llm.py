@@ -1,0 +1,195 @@
+"""`LLM`: generate, chat and stream, as thin layers over the step loop."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Generator, Hashable, Iterable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Literal
+
+import torch
+
+from logitsmith.engine.cache import KVCache, affordable_tokens
+from logitsmith.engine.core import Engine
+from logitsmith.engine.model import Model
+from logitsmith.engine.prompts import Prompt
+from logitsmith.engine.results import Delta, Request, Result
+from logitsmith.engine.scheduler import Scheduler
+from logitsmith.params import InvalidRequest, SamplingParams, defaults
+from logitsmith.params.errors import refusal
+from logitsmith.sampler import Sampler
+from logitsmith.telemetry import Telemetry
+
+Prompts = Prompt | Iterable[Prompt]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """A transformers causal model, by hub name or folder, that batches all its requests continuously.
+
+    `dtype="auto"` is float32 on a CPU and the checkpoint's own elsewhere. `kv_cache_tokens` bounds the tokens held
+    for all sequences together (by default, what fits 4 GiB), and `max_model_len` those of one. `prefill_tokens`
+    bounds the prompt tokens read in one step. `processors`, `seed`, `backend` and `telemetry` go to the `Sampler`.
+
+    Calls from several threads, and streams that are read in turn, share one batch.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        dtype: str | torch.dtype = "auto",
+        device: str | torch.device = "cpu",
+        max_batch_size: int = defaults.MAX_BATCH_SIZE,
+        max_model_len: int | None = None,
+        kv_cache_tokens: int | None = None,
+        prefill_tokens: int = 512,
+        processors: Iterable[Any] = (),
+        seed: int | None = None,
+        backend: Literal["cpu", "portable", "triton"] | None = None,
+        telemetry: Telemetry | None = None,
+    ) -> None:
+        _check_sizes(max_batch_size=max_batch_size, prefill_tokens=prefill_tokens)
+        _check_sizes(optional=True, max_model_len=max_model_len, kv_cache_tokens=kv_cache_tokens)
+        loaded = Model(model, dtype, device)
+        context, budget = _fit(loaded, max_model_len, kv_cache_tokens, max_batch_size)
+        self.tokenizer = loaded.tokenizer
+        sampler = Sampler(
+            loaded.config.vocab_size,
+            eos_token_ids=loaded.eos_token_ids,
+            tokenizer=loaded.tokenizer,
+            processors=list(processors),
+            device=loaded.device,
+            seed=seed,
+            backend=backend,
+            telemetry=telemetry,
+        )
+        cache = KVCache(loaded.config, budget, loaded.dtype, loaded.device)
+        self._engine = Engine(loaded, sampler, Scheduler(cache, max_batch_size, prefill_tokens), context)
+        self._lock = threading.Lock()
+        self._inboxes: dict[Hashable, deque[Delta]] = {}
+        self._abandoned: deque[Hashable] = deque()
+
+    def generate(self, prompts: Prompts, params: Params = None) -> list[Result]:
+        """Complete each prompt, with one `SamplingParams` for all or one for each. Results are in prompt order."""
+        requests = self._requests(prompts, params)
+        results = {request.id: Result._empty(request) for request in requests}
+        with closing(self._deltas(requests)) as deltas:
+            for delta in deltas:
+                results[delta.request_id]._add(delta)
+        return list(results.values())
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Result]:
+        """Answer one conversation, or each of a list, through the model's chat template."""
+        many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations: Sequence[Any] = messages if many else [messages]
+        options = {"chat_template_kwargs": chat_template_kwargs}
+        return self.generate([{"messages": conversation, **options} for conversation in conversations], params)
+
+    def stream(self, prompts: Prompts, params: Params = None) -> Generator[Delta, None, None]:
+        """As `generate`, but yield each token as it comes. Closing or dropping the stream cancels the rest."""
+        return self._by_position(self._requests(prompts, params))
+
+    def _requests(self, prompts: Prompts, params: Params) -> list[Request]:
+        """Check every request before any starts."""
+        batch = _as_batch(prompts)
+        params = SamplingParams() if params is None else params
+        each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(batch)
+        if len(each) != len(batch):
+            raise refusal("params", len(each), f"must be one for all prompts or one for each of the {len(batch)}")
+        requests = []
+        for position, (prompt, own) in enumerate(zip(batch, each, strict=True)):
+            try:
+                requests.append(self._engine.request(prompt, own))
+            except InvalidRequest as error:
+                if len(batch) == 1:
+                    raise
+                raise InvalidRequest(f"{error} (in request {position})", error.field) from None
+        return requests
+
+    def _by_position(self, requests: list[Request]) -> Generator[Delta, None, None]:
+        positions = {request.id: position for position, request in enumerate(requests)}
+        with closing(self._deltas(requests)) as deltas:
+            for delta in deltas:
+                delta.request_id = positions[delta.request_id]
+                yield delta
+
+    def _deltas(self, requests: list[Request]) -> Generator[Delta, None, None]:
+        inbox: deque[Delta] = deque()
+        unfinished = sum(request.params.n for request in requests)
+        try:
+            with self._lock:
+                for request in requests:
+                    self._inboxes[request.id] = inbox
+                    self._engine.submit(request)
+            while unfinished:
+                self._fill(inbox)
+                delta = inbox.popleft()
+                unfinished -= delta.finish_reason is not None
+                yield delta
+        finally:
+            # The garbage collector can close a stream in the middle of a step, so this must not wait for the lock.
+            self._abandoned.extend(request.id for request in requests)
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._drop_abandoned()
+                finally:
+                    self._lock.release()
+
+    def _fill(self, inbox: deque[Delta]) -> None:
+        """Step the engine, on behalf of every caller, until this one has something to read."""
+        while not inbox:
+            with self._lock:
+                try:
+                    self._deliver([] if inbox else self._engine.step())
+                except BaseException as error:
+                    self._deliver(self._engine.reset(f"the engine's step was ended by {type(error).__name__}"))
+                    raise
+                finally:
+                    self._drop_abandoned()
+                if not inbox and not self._engine.busy:  # its last delta was lost with another caller's step
+                    raise RuntimeError("the engine was interrupted while it served this call")
+
+    def _deliver(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            self._inboxes[delta.request_id].append(delta)
+
+    def _drop_abandoned(self) -> None:
+        while self._abandoned:
+            request_id = self._abandoned.popleft()
+            self._engine.abort(request_id)
+            self._inboxes.pop(request_id, None)
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    """A lone prompt, in any of its forms, is a batch of one."""
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    batch = list(prompts)
+    return [batch] if batch and isinstance(batch[0], int) else batch
+
+
+def _check_sizes(*, optional: bool = False, **sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if not (optional and size is None) and (not isinstance(size, int) or size < 1):
+            raise ValueError(f"{name}: must be a whole number of at least 1, got {size!r}")
+
+
+def _fit(model: Model, length: int | None, budget: int | None, max_batch_size: int) -> tuple[int, int]:
+    """The context and the KV budget. One sequence always fits the budget, so preemption always makes progress."""
+    limit = min(model.context, budget or model.context)
+    if length is not None and length > limit:
+        source = "the model's context" if limit == model.context else "kv_cache_tokens"
+        raise ValueError(f"max_model_len: must be at most {source} ({limit:,}), got {length:,}")
+    if budget is None:
+        wanted = max_batch_size * (length or limit)
+        budget = max(min(wanted, affordable_tokens(model.config, model.dtype)), length or 1)
+    return length or min(limit, budget), budget

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. Its public surface is `logitsmith serve` and the HTTP routes, not these modules."""

@@ -1,0 +1,91 @@
+"""The routes."""
+
+import functools
+import time
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from logitsmith.params import InvalidRequest
+from logitsmith.server import inspector, openapi, wire
+from logitsmith.server.errors import ApiError, internal
+from logitsmith.server.protocol import ChatRequest, CompletionRequest
+from logitsmith.server.replies import ChatReply, CompletionReply
+from logitsmith.server.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    # FastAPI's own documentation pages would load their scripts from elsewhere.
+    about: dict[str, Any] = {"title": "logitsmith", "version": version("logitsmith")}
+    app = FastAPI(**about, docs_url=None, redoc_url=None, responses=openapi.error_responses())
+    app.state.service = service
+    for router in (_generation(service), _models(service)):
+        app.include_router(router, prefix="/v1", dependencies=[Depends(service.authorize)])
+    app.include_router(_operations(service))
+    app.include_router(inspector.router(service), include_in_schema=False)
+    for kind in (ApiError, InvalidRequest, HTTPException, Exception):
+        app.add_exception_handler(kind, _error_response)
+    app.openapi = functools.cache(lambda: openapi.document(app))  # type: ignore[method-assign]
+    return app
+
+
+def _generation(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/completions", openapi_extra=openapi.operation(CompletionRequest))
+    async def complete(request: Request) -> Response:
+        """Complete one prompt, or each of a list."""
+        return await service.answer(request, CompletionRequest, CompletionReply)
+
+    @router.post("/chat/completions", openapi_extra=openapi.operation(ChatRequest))
+    async def chat(request: Request) -> Response:
+        """Answer a conversation, through the model's chat template."""
+        return await service.answer(request, ChatRequest, ChatReply)
+
+    return router
+
+
+def _models(service: Service) -> APIRouter:
+    router = APIRouter()
+    card: dict[str, Any] = {"id": service.model, "object": "model", "created": int(time.time())}
+    card |= {"owned_by": "logitsmith", "max_model_len": service.loop.engine.context}
+
+    @router.get("/models")
+    async def list_models() -> Response:
+        """The one model that is served."""
+        return wire.json_response({"object": "list", "data": [card]})
+
+    @router.get("/models/{name:path}")
+    async def retrieve_model(name: str) -> Response:
+        service.check_model(name)
+        return wire.json_response(card)
+
+    return router
+
+
+def _operations(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/health")
+    async def health() -> Response:
+        """200 while requests are served, however busy; 503 once the engine has died."""
+        service.loop.check()
+        return wire.json_response({"status": "ok"})
+
+    @router.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        """In Prometheus's text format."""
+        return service.metrics.response()
+
+    return router
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        body = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}").body
+        return wire.json_response(body, error.status_code, dict(error.headers or {}))
+    if isinstance(error, InvalidRequest):
+        return wire.error_response(ApiError.refusing(error))
+    return wire.error_response(error if isinstance(error, ApiError) else internal())

@@ -1,0 +1,31 @@
+"""Shares the cores between the model and slow preparations."""
+
+import os
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from logitsmith.sampler.preparation import WORKERS
+
+
+class Cores:
+    """Each of the model's operations waits for its slowest thread, so a grammar that is compiled on one of their cores
+    holds them all up. It costs the streams less to leave that core to the grammar.
+    """
+
+    def __init__(self) -> None:
+        self._threads = torch.get_num_threads()
+        self._cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._preparing: list[Future[Any]] = []
+
+    def watch(self, preparation: Future[Any]) -> None:
+        self._preparing.append(preparation)
+
+    def share(self) -> None:
+        """Set the model's threads for the next step. Call it on the thread that steps."""
+        self._preparing = [preparation for preparation in self._preparing if not preparation.done()]
+        taken = min(len(self._preparing), WORKERS)
+        threads = max(1, min(self._threads, self._cores - taken)) if taken else self._threads
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)

@@ -1,0 +1,51 @@
+"""Strict JSON, in one call or block by block. An iterator is written as a list, so its items need never all exist.
+
+One call of the C encoder holds the GIL to its end, and a reply with logprobs can run to gigabytes.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+BLOCK_CHARACTERS = 2**18
+
+# ASCII only: some clients would break an event's line at a raw U+2028.
+encode = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=list).encode
+
+
+def pieces(value: Any) -> Iterator[str]:
+    """Joined, they are `encode(value)`. Each item of an iterator is a piece of its own."""
+    if isinstance(value, dict):
+        yield from _enclosed("{", (_member(*item) for item in value.items()), "}")
+    elif isinstance(value, Iterator):
+        yield from _enclosed("[", ([encode(item)] for item in value), "]")
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        yield from _enclosed("[", map(pieces, value), "]")
+    else:
+        yield encode(value)
+
+
+def blocks(texts: Iterable[str]) -> Iterator[str]:
+    """The same text, in parts that are each worth a write."""
+    held, size = [], 0
+    for text in texts:
+        held.append(text)
+        if (size := size + len(text)) >= BLOCK_CHARACTERS:
+            yield "".join(held)
+            held, size = [], 0
+    if held:
+        yield "".join(held)
+
+
+def _member(key: Any, value: Any) -> Iterator[str]:
+    yield encode({key: 0})[1:-2]  # a key that is not text is quoted too
+    yield from pieces(value)
+
+
+def _enclosed(opening: str, members: Iterable[Iterable[str]], closing: str) -> Iterator[str]:
+    yield opening
+    for position, member in enumerate(members):
+        if position:
+            yield ","
+        yield from member
+    yield closing

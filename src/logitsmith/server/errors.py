@@ -1,0 +1,42 @@
+"""Every failure as OpenAI's error object."""
+
+from typing import Self
+
+from logitsmith.params import InvalidRequest
+
+_TYPES = {401: "authentication_error", 422: "generation_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    """Ends a request: with this status if nothing has been sent yet, or else with an error event."""
+
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @classmethod
+    def refusing(cls, refusal: InvalidRequest) -> Self:
+        return cls(400, str(refusal), refusal.field)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return _HEADERS.get(self.status, {})
+
+    @property
+    def body(self) -> dict[str, dict[str, str | None]]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def copy(self) -> Self:
+        """For raising again: one instance would gather every request's traceback."""
+        return type(self)(self.status, str(self), self.param, self.code)
+
+
+def client_gone() -> ApiError:
+    """Nobody reads this one. Its status is the usual one for the case in logs and metrics."""
+    return ApiError(499, "the client closed the connection")
+
+
+def internal() -> ApiError:
+    return ApiError(500, "the server failed on this request; its log has the cause")

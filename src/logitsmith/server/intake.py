@@ -1,0 +1,68 @@
+"""From a checked body to the engine's requests. This is the slow part of admission, and runs off the event loop."""
+
+from typing import Any
+
+from logitsmith.engine import Engine, Request
+from logitsmith.engine.prompts import PromptEncoder
+from logitsmith.params import InvalidRequest, limits
+from logitsmith.params.errors import refusal
+from logitsmith.server.protocol import Body, CompletionRequest
+
+
+class Intake:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._tokenizer = engine.model.tokenizer
+        self._uncut = PromptEncoder(engine.sampler.vocabulary, limits.MAX_UNCUT_CONTEXTS * engine.context)
+
+    def requests(self, body: Body, prompts: list[Any], reply_id: str) -> list[Request]:
+        """One for each prompt. All are checked before any starts."""
+        params, requests = body.engine_params(), []
+        if len(prompts) > 1 and (key := (params.extra_args or {}).get("req_id")) is not None:
+            raise refusal("extra_args.req_id", key, "names the log of one prompt, so it cannot go with a list of them")
+        for position, prompt in enumerate(prompts):
+            request_id = f"{reply_id}-{position}" if len(prompts) > 1 else reply_id
+            try:
+                requests.append(self._engine.request(self._shaped(prompt, body), params, request_id))
+            except InvalidRequest as error:
+                if error.field != "prompt" or len(prompts) == 1:
+                    raise
+                raise InvalidRequest(f"{error} (in prompt {position})", error.field) from None
+        _check_reply_size(requests)
+        return requests
+
+    def _shaped(self, prompt: Any, body: Body) -> Any:
+        bare = isinstance(body, CompletionRequest) and isinstance(prompt, str) and not body.add_special_tokens
+        if not bare and body.truncate_prompt_tokens is None:
+            return prompt
+        ids = self._uncut_ids(prompt)
+        if bare:  # again, now that the text is known to be sound
+            ids = self._tokenizer.encode(prompt, add_special_tokens=False, verbose=False)
+        if (keep := body.truncate_prompt_tokens) is None:
+            return ids
+        if keep == -1:
+            keep = self._room_beside(body.params.max_tokens)
+        return ids[-keep:] if body.truncation_side == "left" else ids[:keep]
+
+    def _room_beside(self, max_tokens: int | None) -> int:
+        if (room := self._engine.context - (1 if max_tokens is None else max_tokens)) < 1:
+            allowed = f"must be less than the context of {self._engine.context:,} when truncate_prompt_tokens is -1"
+            raise refusal("max_tokens", max_tokens, allowed)
+        return room
+
+    def _uncut_ids(self, prompt: Any) -> list[int]:
+        try:
+            return self._uncut.encode(prompt)[0]
+        except InvalidRequest as error:
+            message = str(error).replace("exceed the context of", "exceed the limit, before truncation, of")
+            raise InvalidRequest(message, error.field) from None
+
+
+def _check_reply_size(requests: list[Request]) -> None:
+    params = requests[0].params
+    generated = sum(request.max_tokens for request in requests) * (params.logprobs or 0)
+    scored = sum(len(request.prompt_ids) for request in requests) * (params.prompt_logprobs or 0)
+    if (entries := params.n * (generated + scored)) > limits.MAX_REPLY_LOGPROBS:
+        field = "logprobs" if params.logprobs else "prompt_logprobs"
+        allowed = f"times the tokens of all choices must be at most {limits.MAX_REPLY_LOGPROBS:,} (set max_tokens)"
+        raise refusal(field, entries, allowed)

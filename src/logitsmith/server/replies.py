@@ -1,0 +1,212 @@
+"""From the engine's deltas to OpenAI's replies. A whole reply is written as if each choice came in one delta."""
+
+import dataclasses
+import time
+import unicodedata
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, cast
+
+from logitsmith.contracts import TokenDetail, Vocabulary
+from logitsmith.engine import Delta, Request
+from logitsmith.engine.text import Detokenizer
+from logitsmith.params.json_forms import STATS, finite_or_none
+from logitsmith.server.logprobs import Logprobs
+from logitsmith.server.protocol import Body, CompletionRequest
+
+Json = dict[str, Any]
+
+
+class Reply:
+    """Writes the answer to one HTTP request. Deltas come from a `Stream`, so their ids are prompts' positions."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: Body, model: str, vocabulary: Vocabulary) -> None:
+        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self.body = body
+        self.prompts = body.prompts()
+        self.requests: Sequence[Request] = ()
+        self._params = body.params
+        self._vocabulary = vocabulary
+        self._logprobs = Logprobs(vocabulary.token_bytes, as_ids=body.return_tokens_as_token_ids)
+        self._head = {"id": self.id, "created": int(time.time()), "model": model}
+        self._begun: set[int] = set()
+        self._generated = 0
+
+    def whole(self, deltas: Iterable[Delta]) -> Json:
+        return self._envelope(self.whole_object, _joined(deltas)) | {"usage": self._usage()}
+
+    def chunks(self, deltas: list[Delta]) -> Iterator[Json]:
+        return map(self._chunk, deltas)
+
+    def _chunk(self, delta: Delta) -> Json:
+        chunk = self._envelope(self.chunk_object, [delta])
+        return chunk | {"usage": self._usage()} if self.body.stream_options.continuous_usage_stats else chunk
+
+    def closing_chunks(self) -> list[Json]:
+        wanted = self.body.stream_options.include_usage
+        return [self._envelope(self.chunk_object, []) | {"usage": self._usage()}] if wanted else []
+
+    def _envelope(self, kind: str, deltas: list[Delta]) -> Json:
+        return {**self._head, "object": kind, "choices": list(map(self._choice, deltas))}
+
+    def _choice(self, delta: Delta) -> Json:
+        position = cast(int, delta.request_id)
+        index = position * self._params.n + delta.index
+        first = index not in self._begun
+        self._begun.add(index)
+        self._generated += len(delta.token_ids)
+        content = self._content(delta, index, position, first)
+        ending = {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
+        return {"index": index, **content, **ending, **self._extras(delta)}
+
+    def _content(self, delta: Delta, index: int, position: int, first: bool) -> Json:
+        raise NotImplementedError
+
+    def _extras(self, delta: Delta) -> Json:
+        extras: Json = {}
+        if self.body.return_token_ids:
+            extras["token_ids"] = delta.token_ids
+        if self._params.stats:
+            extras["token_stats"] = map(_stats, delta.details)
+        if any(detail.notes for detail in delta.details):
+            extras["notes"] = (detail.notes for detail in delta.details)
+        if delta.telemetry_lost is not None:
+            extras["telemetry_lost"] = delta.telemetry_lost
+        return extras
+
+    def _prompt_extras(self, delta: Delta, position: int) -> Json:
+        extras: Json = {}
+        if self.body.return_token_ids:
+            extras["prompt_token_ids"] = self.requests[position].prompt_ids
+        if self._params.prompt_logprobs is not None:
+            details = delta.prompt_details or ()
+            extras["prompt_logprobs"] = self._logprobs.for_prompt(details, self._params.prompt_logprobs)
+        return extras
+
+    def _usage(self) -> Json:
+        prompt = sum(len(request.prompt_ids) for request in self.requests)
+        return {"prompt_tokens": prompt, "completion_tokens": self._generated, "total_tokens": prompt + self._generated}
+
+
+class ChatReply(Reply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def chunks(self, deltas: list[Delta]) -> Iterator[Json]:
+        """Each choice opens, in order, with no token: the `openai` client's `stream` counts a first chunk twice."""
+        count = 0 if self._begun else self._params.n
+        openings = [Delta(0, index, prompt_details=deltas[0].prompt_details) for index in range(count)]
+        return super().chunks(openings + deltas)
+
+    def _envelope(self, kind: str, deltas: list[Delta]) -> Json:
+        """As in vLLM, what concerns the one prompt is beside the choices, in the first chunk."""
+        opening = {} if self._begun else self._prompt_extras(deltas[0], 0)
+        usage = {"usage": None} if self.body.stream_options.include_usage else {}
+        return super()._envelope(kind, deltas) | opening | usage
+
+    def _content(self, delta: Delta, index: int, position: int, first: bool) -> Json:
+        logprobs = None if self._params.logprobs is None else self._logprobs.for_chat(delta.details)
+        message: Json = {"role": "assistant", "refusal": None} if first else {}
+        return {"delta" if self.body.stream else "message": message | {"content": delta.text}, "logprobs": logprobs}
+
+
+class CompletionReply(Reply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    body: CompletionRequest
+
+    def __init__(self, body: CompletionRequest, model: str, vocabulary: Vocabulary) -> None:
+        super().__init__(body, model, vocabulary)
+        self._cursors: dict[int, _Cursor] = {}
+
+    def _content(self, delta: Delta, index: int, position: int, first: bool) -> Json:
+        echoed = self.requests[position].prompt_ids if first and self.body.echo else []
+        echo = self._prompt_text(position) if echoed else ""
+        content = {"text": echo + delta.text, "logprobs": self._token_logprobs(delta, index, echoed, echo)}
+        return content | self._prompt_extras(delta, position) if first else content
+
+    def _prompt_text(self, position: int) -> str:
+        if isinstance(prompt := self.prompts[position], str) and self.body.truncate_prompt_tokens is None:
+            return prompt
+        spelled = (self._vocabulary.token_bytes[token] for token in self.requests[position].prompt_ids)
+        return b"".join(spelled).decode(errors="replace")
+
+    def _token_logprobs(self, delta: Delta, index: int, echoed: list[int], echo: str) -> Json | None:
+        if self._params.logprobs is None:
+            return None
+        if index not in self._cursors:
+            skipped = self._vocabulary.special_token_ids if self._params.skip_special_tokens else ()
+            self._cursors[index] = _Cursor(Detokenizer(self._vocabulary.token_bytes, skipped), len(echo))
+        offsets = [*_offsets_in(echo, echoed, self._vocabulary), *map(self._cursors[index].advance, delta.token_ids)]
+        details = [*(delta.prompt_details or () if echoed else ()), *delta.details]
+        return self._logprobs.for_completion(echoed + delta.token_ids, details, offsets, self._params.logprobs)
+
+
+@dataclasses.dataclass(slots=True)
+class _Cursor:
+    """Where a choice's next token starts in its text."""
+
+    detokenizer: Detokenizer
+    offset: int
+
+    def advance(self, token_id: int) -> int:
+        start = self.offset
+        self.offset += len(self.detokenizer.push(token_id))
+        return start
+
+
+def _offsets_in(text: str, token_ids: list[int], vocabulary: Vocabulary) -> Iterator[int]:
+    """Where each prompt token starts. What the tokenizer added, such as BOS or a first space, takes no room."""
+    detokenizer, offset = Detokenizer(vocabulary.token_bytes), 0
+    for token_id in token_ids:
+        yield offset
+        piece = detokenizer.push(token_id)
+        if token_id not in vocabulary.special_token_ids or text.startswith(piece, offset):
+            offset = _past(piece, text, offset)
+
+
+def _past(piece: str, text: str, offset: int) -> int:
+    """Where `piece` ends. The tokenizer may have dropped controls from the text, or joined accents to their letters."""
+    if text.startswith(piece, offset):
+        return offset + len(piece)
+    for character in piece:
+        while offset < len(text) and text[offset] != character and _is_absorbed(text[offset]):
+            offset += 1
+        offset += character != " " or text.startswith(" ", offset)
+        while offset < len(text) and not character.isascii() and _is_joined(character, text[offset]):
+            offset += 1
+    return min(offset, len(text))
+
+
+def _is_absorbed(character: str) -> bool:
+    return unicodedata.category(character) in ("Cc", "Mn")
+
+
+def _is_joined(character: str, following: str) -> bool:
+    return following in unicodedata.normalize("NFD", character)[1:]
+
+
+def _joined(deltas: Iterable[Delta]) -> list[Delta]:
+    """One delta for each choice, in the reply's order."""
+    parts: defaultdict[Any, list[Delta]] = defaultdict(list)
+    for delta in deltas:
+        parts[delta.request_id, delta.index].append(delta)
+    return [
+        dataclasses.replace(
+            own[-1],
+            text="".join(delta.text for delta in own),
+            token_ids=[token for delta in own for token in delta.token_ids],
+            details=[detail for delta in own for detail in delta.details],
+            prompt_details=own[0].prompt_details,
+        )
+        for own in map(parts.__getitem__, sorted(parts))
+    ]
+
+
+def _stats(detail: TokenDetail) -> dict[str, float | None]:
+    """A tiny temperature can take its normaliser past the largest float, which JSON cannot hold."""
+    values = {name: getattr(detail, name) for name in STATS}
+    return {name: finite_or_none(value) for name, value in values.items()}

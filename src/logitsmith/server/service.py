@@ -1,0 +1,132 @@
+"""One request's way through the server: read, check, queue, stream, and free whatever happens."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import AsyncIterator, Callable
+
+from fastapi import Request, Response
+
+from logitsmith.engine import Delta
+from logitsmith.params import InvalidRequest
+from logitsmith.params.errors import brief
+from logitsmith.server import wire
+from logitsmith.server.errors import ApiError, client_gone, internal
+from logitsmith.server.intake import Intake
+from logitsmith.server.loop import EngineLoop, Stream
+from logitsmith.server.metrics import Metrics
+from logitsmith.server.protocol import Body
+from logitsmith.server.replies import Reply
+
+_QUICK_LOGPROBS = 2048  # few enough to write on the event loop
+
+
+class Service:
+    """What the routes share. It is `app.state.service`."""
+
+    def __init__(self, loop: EngineLoop, model: str, api_key: str | None = None) -> None:
+        self.loop = loop
+        self.model = model
+        self.vocabulary = loop.engine.sampler.vocabulary
+        self.intake = Intake(loop.engine)
+        self.metrics = Metrics(loop)
+        self._api_key = api_key
+
+    async def authorize(self, request: Request) -> None:
+        """A dependency of every route that the API key guards."""
+        if self._api_key is None:
+            return
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode()):
+            raise ApiError(401, "send the server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.model:
+            message = f"model: this server has only {self.model!r}, got {brief(name)}"
+            raise ApiError(404, message, "model", "model_not_found")
+
+    async def answer(self, request: Request, body_type: type[Body], reply_type: Callable[..., Reply]) -> Response:
+        """Serve a request whose body is a `body_type`, streamed or whole."""
+        exchange = _Exchange(self, request)
+        try:
+            return await exchange.run(body_type, reply_type)
+        except (ApiError, InvalidRequest) as error:
+            failure = exchange.reworded(error)
+            exchange.end(failure)
+            return wire.error_response(failure)
+        except BaseException:
+            exchange.end(internal())
+            raise
+
+
+class _Exchange:
+    def __init__(self, service: Service, request: Request) -> None:
+        self._service, self._request = service, request
+        self._began = time.perf_counter()
+        self._body: Body | None = None
+        self._stream: Stream | None = None
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def run(self, body_type: type[Body], reply_type: Callable[..., Reply]) -> Response:
+        self._service.loop.check(1)
+        data = await wire.read_body(self._request)
+        reply = await asyncio.to_thread(self._parse, data, body_type, reply_type)
+        stream = await self._start(reply)
+        await stream.wait()  # no status is sent before the first token, so a late refusal is still a 400
+        self._service.metrics.first_token(time.perf_counter() - self._began)
+        if reply.body.stream:
+            return wire.EventStream(self._chunks(reply, stream), self.end)
+        deltas = [delta async for batch in stream for delta in batch]
+        response = await asyncio.to_thread(_whole, reply, deltas)
+        self.end(None)
+        return response
+
+    def end(self, error: ApiError | None) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+        if self._stream:
+            self._stream.close()
+        self._service.metrics.ended(error.status if error else 200, time.perf_counter() - self._began)
+
+    def reworded(self, error: ApiError | InvalidRequest) -> ApiError:
+        error = ApiError.refusing(error) if isinstance(error, InvalidRequest) else error
+        message, param = self._body.reworded(str(error), error.param) if self._body else (str(error), error.param)
+        return ApiError(error.status, message, param, error.code)
+
+    def _parse(self, data: bytes, body_type: type[Body], reply_type: Callable[..., Reply]) -> Reply:
+        self._body = body = body_type.parse(wire.parse_object(data))
+        self._service.check_model(body.model)
+        return reply_type(body, self._service.model, self._service.vocabulary)
+
+    async def _start(self, reply: Reply) -> Stream:
+        self._stream = stream = self._service.loop.reserve(len(reply.prompts) * reply.body.params.n)
+        self._watcher = asyncio.create_task(self._watch(stream))
+        reply.requests = await asyncio.to_thread(self._service.intake.requests, reply.body, reply.prompts, reply.id)
+        stream.start(reply.requests)
+        return stream
+
+    async def _watch(self, stream: Stream) -> None:
+        await wire.disconnection(self._request)
+        stream.fail(client_gone())
+
+    async def _chunks(self, reply: Reply, stream: Stream) -> AsyncIterator[str]:
+        async for deltas in stream:
+            if _is_quick(reply, deltas):
+                yield wire.events(reply.chunks(deltas))
+                continue
+            blocks = wire.long_events(reply.chunks(deltas))
+            while block := await asyncio.to_thread(next, blocks, ""):
+                if self._watcher and self._watcher.done():
+                    raise client_gone()
+                yield block
+        if closing := reply.closing_chunks():
+            yield wire.events(closing)
+
+
+def _is_quick(reply: Reply, deltas: list[Delta]) -> bool:
+    logprobs = len(deltas) * (reply.body.params.logprobs or 0)
+    return logprobs <= _QUICK_LOGPROBS and not any(delta.prompt_details for delta in deltas)
+
+
+def _whole(reply: Reply, deltas: list[Delta]) -> Response:
+    return wire.long_json_response(reply.whole(deltas))

@@ -1,0 +1,26 @@
+"""docs/server.md against the server."""
+
+import inspect
+import re
+
+from logitsmith.cli.serve import command
+from logitsmith.server.protocol import ChatRequest, CompletionRequest
+from tests.server.live import ROOT
+
+PAGE = (ROOT / "docs" / "server.md").read_text("utf-8")
+
+
+def test_the_examples_run(real_server, capsys):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL))
+    exec(code.replace("http://127.0.0.1:8000", real_server.url), {})
+    *entropies, score = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert min(entropies) >= 0
+    assert -25 < score < -5
+
+
+def test_every_field_flag_and_metric_is_described(server):
+    flags = {"--" + name.replace("_", "-") for name in inspect.signature(command).parameters} - {"--context", "--model"}
+    metrics = re.findall(r"# TYPE logitsmith_(\w+)(?<!_created) ", server.http.get("/metrics").text)
+    names = {*flags, *metrics, *CompletionRequest.model_fields, *ChatRequest.model_fields}
+    assert len(metrics) > 5
+    assert [name for name in names if f"`{name}`" not in PAGE] == []

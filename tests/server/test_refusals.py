@@ -1,0 +1,165 @@
+"""Bad requests: each gets OpenAI's error object, with the parameter named as the client named it."""
+
+import http.client
+import json
+
+import openai
+import pydantic
+import pytest
+
+from logitsmith.params import limits
+from logitsmith.params.types import Biases
+from tests.engine.tiny import CONTEXT, VOCAB
+from tests.server.live import events
+from tests.server.replies import only
+
+TOOL = {"type": "function", "function": {"name": "f"}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+
+
+def schema(value):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": value}}}
+
+
+def said(message):
+    return {"messages": [message]}
+
+
+EITHER = [
+    ({"temprature": 1}, "temprature", "unknown field"),
+    ({"top_p": 0}, "top_p", "greater than 0"),
+    ({"temperature": "1"}, "temperature", "must be a number"),
+    ({"n": limits.MAX_CHOICES + 1}, "n", "256"),
+    ({"seed": 2**63}, "seed", "less than"),
+    *(({"logit_bias": {key: 1}}, "logit_bias", key) for key in (str(VOCAB), "-1", "x")),
+    ({"bad_words": [""]}, "bad_words", "at least 1"),
+    ({"structured_outputs": {"json": ""}}, "structured_outputs", "valid JSON"),
+    ({"allowed_token_ids": [2], "bad_words_ids": [[2]]}, "allowed_token_ids", "none is left"),
+    ({"processors": {"os:system": {}}}, "processors", "must name one of"),
+    ({"vllm_xargs": {"script": {"tokens": 1}}}, "vllm_xargs", "vllm_xargs.script.tokens"),
+    ({"vllm_xargs": {"a": 1}, "extra_args": {"a": 2}}, "vllm_xargs", "extra_args"),
+    ({"guided_regex": "("}, "guided_regex", "regex"),
+    ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "guided_regex"),
+    (schema({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
+    (schema({"const": "x" * limits.MAX_GRAMMAR_BYTES}), "response_format", "262,144"),
+    (schema({}) | {"structured_outputs": {"regex": "a"}}, "response_format", "structured_outputs"),
+    ({"response_format": {"type": "json_schema"}}, "response_format", "json_schema"),
+    ({"response_format": {"type": "json_object", "schema": {}}}, "response_format", "unknown field"),
+    ({"stream_options": {"include_usage": "yes"}}, "stream_options", "boolean"),
+    ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "at least 1"),
+    ({"truncate_prompt_tokens": -1, "max_tokens": CONTEXT}, "max_tokens", "less than the context"),
+    ({"structured_outputs": {"regex": "a", "disable_any_whitespace": True}}, "structured_outputs", "not supported"),
+    ({"best_of": 3}, "best_of", "not supported"),
+    ({"use_beam_search": True}, "use_beam_search", "not supported"),
+    ({"logits_processors": ["os.system"]}, "logits_processors", "not supported"),
+]
+COMPLETIONS = [
+    ({"prompt": ""}, "prompt", "empty"),
+    ({"prompt": []}, "prompt", "empty"),
+    ({"prompt": None}, "prompt", "required"),
+    ({"prompt": [VOCAB]}, "prompt", str(VOCAB)),
+    ({"prompt": ["a", [1, True]]}, "prompt", "in prompt 1"),
+    ({"prompt": {"prompt": "a"}}, "prompt", "text or token ids"),
+    ({"prompt": "a" * CONTEXT}, "prompt", "no room"),
+    ({"prompt": [1] * CONTEXT * 17, "truncate_prompt_tokens": 1}, "prompt", "before truncation"),
+    ({"prompt": ["a"] * 5, "n": 256}, "n", "prompts times n"),
+    ({"prompt": ["a", "b"], "vllm_xargs": {"req_id": "r"}}, "vllm_xargs", "one prompt"),
+    ({"n": 256, "logprobs": 1024, "max_tokens": 200}, "logprobs", "33,554,432"),
+    ({"suffix": "end"}, "suffix", "not supported"),
+]
+CHAT = [
+    ({"tools": [TOOL]}, "tools", "not supported"),
+    ({"tool_choice": "required"}, "tool_choice", "not supported"),
+    ({"modalities": ["text", "audio"]}, "modalities", "not supported"),
+    ({"chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
+    ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs", "own variables"),
+    ({"messages": []}, "messages", "at least one"),
+    (said({"role": "user", "content": [IMAGE]}), "messages", "not supported"),
+    (said({"role": "user", "content": [{"type": "text"}]}), "messages", "content[0]"),
+    (said({"role": "user"}), "messages", "content"),
+    (said({"role": "User", "content": "a"}), "messages", "role"),
+    (said({"role": "tool", "content": "a", "tool_call_id": "1"}), "messages", "not supported"),
+    (said({"role": "assistant", "tool_calls": [TOOL]}), "messages", "not supported"),
+    ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+    ({"logprobs": True, "top_logprobs": -1}, "top_logprobs", "greater than"),
+    ({"max_completion_tokens": -1}, "max_completion_tokens", "greater than"),
+    ({"max_completion_tokens": 1, "max_tokens": 2}, "max_completion_tokens", "max_tokens"),
+    ({"echo": True}, "echo", "False"),
+]
+CASES = [("complete", *case) for case in EITHER + COMPLETIONS] + [("chat", *case) for case in EITHER + CHAT]
+
+
+@pytest.mark.parametrize(("route", "fields", "param", "words"), CASES, ids=[f"{c[0]}-{c[2]}" for c in CASES])
+def test_a_refusal_names_its_parameter(server, route, fields, param, words):
+    for stream in (False, True):
+        with pytest.raises(openai.BadRequestError) as raised:
+            getattr(server, route)(stream=stream, **fields)
+        error = raised.value.body
+        assert (error["type"], error["param"]) == ("invalid_request_error", param)
+        assert error["message"].startswith(param)
+        assert words in error["message"]
+        assert len(error["message"]) < 500
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        (b"", None),
+        (b"[]", None),
+        (b'{"prompt": "a"', None),
+        (b'{"prompt": "\xff"}', None),
+        (b'{"prompt": "\\ud800"}', None),
+        (b'{"prompt": "a", "top_k": ' + b"9" * 5000 + b"}", None),
+        (b'{"prompt": "a", "user": ' + b"[" * 5000 + b"]" * 5000 + b"}", None),
+        (b'{"prompt": "a", "temperature": NaN}', "temperature"),
+        (b'{"prompt": "a", "temperature": 1e999}', "temperature"),
+        (b'{"prompt": "a", "logit_bias": {"1": -Infinity}}', "logit_bias"),
+    ],
+    ids=range(10),
+)
+def test_a_body_must_be_strict_json(server, body, param):
+    reply = server.http.post("/v1/completions", content=body)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+
+
+def test_a_body_saved_on_windows_and_sent_by_plain_curl_is_read(server):
+    body = '{\r\n"prompt": "é", "max_tokens": 0, "echo": true\r\n}\r\n'.encode("utf-8-sig")
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    assert only(server.http.post("/v1/completions", content=body, headers=form).json())["text"] == "é"
+    assert server.http.post("/v1/completions", content=body, headers=form | {"Origin": "null"}).status_code == 415
+
+
+def test_a_body_past_the_limit_is_refused_before_it_is_sent(server):
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=120)
+    connection.request("POST", "/v1/completions", headers={"Content-Length": str(limits.MAX_BODY_BYTES + 1)})
+    reply = connection.getresponse()
+    assert (reply.status, json.load(reply)["error"]["code"]) == (413, "body_too_large")
+    connection.close()
+
+
+def test_a_body_of_unknown_length_is_bounded_too(server):
+    pieces = (b" " * 2**20 for _ in range(limits.MAX_BODY_BYTES // 2**20 + 1))
+    assert server.http.post("/v1/completions", content=pieces).status_code == 413
+
+
+def test_large_values_within_the_limits_are_served(server):
+    everything = {"allowed_token_ids": list(range(VOCAB)) * 4, "top_k": 2**32, "max_tokens": 3, "seed": 1}
+    assert server.complete(**everything)["choices"] == server.complete(max_tokens=3, seed=1)["choices"]
+
+
+def test_a_request_that_fails_midway(server):
+    dead_end = {"allowed_token_ids": [2], "bad_words_ids": [[2, 2]]}
+    with server.http.stream("POST", "/v1/completions", json={"prompt": "a", "stream": True, **dead_end}) as reply:
+        token, last = events(reply.iter_lines())
+    assert (only(token)["text"], last["error"]["code"]) == ("#", "generation_failed")
+    with pytest.raises(openai.APIError, match="no token"):
+        server.chat(stream=True, **dead_end)
+    with pytest.raises(openai.UnprocessableEntityError, match="no token"):
+        server.chat(n=3, **dead_end)
+
+
+def test_a_long_bad_logit_bias_is_refused_at_its_first_fault():
+    """Building an error for each entry would hold the GIL, and every stream, for seconds."""
+    with pytest.raises(pydantic.ValidationError) as raised:
+        pydantic.TypeAdapter(Biases).validate_python(dict.fromkeys(range(100), "x"))
+    assert raised.value.error_count() == 1

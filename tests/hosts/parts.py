@@ -1,0 +1,76 @@
+"""A tiny random model, and processors whose effect on it is easy to see. The vLLM tests use them too."""
+
+import pydantic
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from logitsmith import DenseProcessor, Processor
+
+EOS, VOCAB = 256, 257
+
+
+def tiny_model(seed=0):
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tokens = {"vocab_size": VOCAB, "bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": EOS}
+    return LlamaForCausalLM(LlamaConfig(**sizes, **tokens, initializer_range=0.15)).eval()
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>", padding_side="left")
+
+
+def residue(prompt, output):
+    return (len(prompt) + sum(prompt) + sum(output) + len(output)) % 5
+
+
+def obeys_checksum(prompt, output):
+    return len(output) > 0 and all(token % 5 == residue(prompt, output[:at]) for at, token in enumerate(output))
+
+
+class Checksum(Processor):
+    """Allows a fifth of the tokens, by a running sum: a token that is lost, repeated or someone else's will show."""
+
+    name = "checksum"
+
+    def __init__(self):
+        self.accepted = []
+
+    def accept(self, token_id):
+        assert token_id >= 0
+        self.accepted.append(token_id)
+
+    def edit(self, history, edits):
+        assert history.output_ids == self.accepted
+        edits.allow(range(residue(self.prompt_ids, self.accepted), EOS, 5))
+
+
+class FailAt(Processor):
+    name = "fail_at"
+
+    class Config(pydantic.BaseModel):
+        position: int
+
+    def __init__(self):
+        if self.config.position < 0:
+            raise ValueError("cannot fail before it starts")
+
+    def edit(self, history, edits):
+        if len(history.output_ids) == self.config.position:
+            raise RuntimeError("as asked")
+        edits.ban(self.vocabulary.eos_token_ids)
+
+
+class TopTwo(DenseProcessor):
+    """Runs after the temperature, and keeps the two likeliest tokens."""
+
+    name = "top_two"
+    argmax_invariant = True
+
+    @classmethod
+    def apply(cls, logits, rows):
+        return logits.masked_fill(logits < logits.topk(2).values[:, 1:], -torch.inf)

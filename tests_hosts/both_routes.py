@@ -1,0 +1,79 @@
+"""What holds through `Processors` and through `Worker`. Each one's module brings its own `engine`."""
+
+import json
+
+import pytest
+from vllm.exceptions import VLLMValidationError
+
+from tests.hosts.parts import EOS, VOCAB, byte_tokenizer, obeys_checksum
+from tests_hosts import expected
+from tests_hosts.expected import PROMPTS, check_log, logged
+
+GREEDY = {"temperature": 0}
+CHECKED = GREEDY | {"extra_args": {"checksum": True}}
+
+
+def ours(**fields):
+    return {"extra_args": {"logitsmith": json.dumps(fields)}}
+
+
+class BothRoutes:
+    def test_greedy_tokens_survive_chunking_and_preemption(self, engine):
+        fields = [
+            CHECKED,
+            GREEDY,
+            CHECKED | {"repetition_penalty": 1.5, "frequency_penalty": 1, "logit_bias": {7: 3}},
+            GREEDY | ours(no_repeat_ngram_size=1, processors={"checksum": {}}),
+        ]
+        with engine.preempting():
+            outputs = engine.tokens(PROMPTS, *fields)
+        assert outputs == list(map(expected.tokens, PROMPTS, fields))
+        assert obeys_checksum(PROMPTS[0], outputs[0])
+
+    def test_a_fault_ends_only_its_request(self, engine, log):
+        failing = GREEDY | {"extra_args": {"fail_at": {"position": 2}}, "max_tokens": 4}
+        unborn = GREEDY | {"extra_args": {"fail_at": {"position": -1}}}
+        outputs = engine.tokens(PROMPTS, failing, failing | {"ignore_eos": True}, CHECKED | {"max_tokens": 4}, unborn)
+        assert [output[2:] for output in outputs[:2]] == [[EOS], [EOS, EOS]]
+        assert outputs[2:] == [expected.tokens(PROMPTS[2], CHECKED)[:4], [EOS]]
+        assert "'fail_at' failed: RuntimeError: as asked" in "".join(log)
+        assert "cannot fail before it starts" in "".join(log)
+
+    def test_each_token_has_its_record_when_the_reply_comes(self, engine, valkey):
+        fields = [{"temperature": 0.5, "extra_args": logged(f"r{row}", checksum=1)} for row in range(3)]
+        with engine.preempting():
+            outputs = engine.tokens(PROMPTS, *fields, {"temperature": 0.5, "extra_args": logged("r3")})
+        for row, output in enumerate(outputs):
+            check_log(valkey, f"r{row}", PROMPTS[row], output, 0.5)
+
+    def test_no_record_follows_a_stop_and_a_key_can_be_used_again(self, engine, valkey):
+        letters = byte_tokenizer().encode("abcdefgh")
+        spelling = GREEDY | {"extra_args": logged("again", logitsmith={"no_repeat_ngram_size": 1})}
+        neighbour = GREEDY | {"max_tokens": 6}  # keeps the engine stepping
+        for prompt in ([1, 2], [3]):
+            output = expected.tokens(prompt, spelling)
+            stop = {"stop_token_ids": [output[2]]}
+            assert engine.tokens([prompt, letters], spelling | stop, neighbour)[0] == output[:3]
+            check_log(valkey, "again", prompt, output[:3])
+        spelt = GREEDY | {"allowed_token_ids": letters[:1], "stop": ["aaa"], "extra_args": logged("again")}
+        assert engine.tokens([[1], letters], spelt, neighbour)[0] == letters[:1] * 3
+        assert valkey.client.llen("logitsmith:again") == 3
+
+    @pytest.mark.parametrize(
+        ("fields", "message"),
+        [
+            (ours(top_n_sigma=-1), "top_n_sigma: must be greater"),
+            (ours(tpo_p=1), "tpo_p: unknown field"),
+            (ours(top_p=0.5), "is applied by vLLM"),
+            (ours(stats=True), "cannot be returned through vLLM"),
+            (ours(bad_words_ids=[[VOCAB]]), "bad_words_ids"),
+            (ours(processors={"absent": {}}), "must name one of"),
+            ({"extra_args": {"logitsmith": "{"}}, "extra_args.logitsmith"),
+            ({"extra_args": {"fail_at": '{"position": "soon"}'}}, "extra_args.fail_at.position"),
+            ({"extra_args": logged("")}, "printable characters"),
+            ({"extra_args": logged("r"), "n": 2}, "needs n=1"),
+        ],
+    )
+    def test_a_bad_request_is_refused_in_the_front_end(self, engine, fields, message):
+        with pytest.raises(VLLMValidationError, match=message):
+            engine.tokens(PROMPTS, fields)

@@ -1,0 +1,59 @@
+"""What `Worker` cannot do, and its back ends for a GPU as far as a CPU can run them."""
+
+from types import SimpleNamespace
+
+import pytest
+from vllm.exceptions import VLLMValidationError
+
+from tests_hosts import engines, expected
+from tests_hosts.both_routes import CHECKED, GREEDY
+from tests_hosts.expected import PROMPTS, logged
+
+
+def test_the_stock_sampler_stays_and_processors_still_run(tiny, log):
+    settings = {"processors": expected.NAMES}
+    with engines.running(tiny, engines.WORKER, settings, logprobs_mode="raw_logits") as engine:
+        assert log == ["logitsmith keeps vLLM's own sampler, because logprobs_mode is raw_logits"]
+        assert type(engine.runner.sampler).__module__.startswith("vllm.")
+        assert engine.tokens([[1]], CHECKED | {"max_tokens": 3}) == [expected.tokens([1], CHECKED)[:3]]
+        with pytest.raises(VLLMValidationError, match="needs a server with LOGITSMITH_VALKEY_URL"):
+            engine.tokens([[1]], {"extra_args": logged("r")})
+
+
+def test_speculation_falls_back(tiny, host, log):
+    if host != "v1":
+        pytest.skip("on a CPU, only the V1 runner can draft without a second model")
+    route = {"worker_cls": engines.WORKER["worker_cls"]}
+    drafting = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+    with engines.running(tiny, route, {}, speculative_config=drafting) as engine:
+        (message,) = log
+        assert "because speculative decoding is on; its processors and telemetry are off" in message
+        assert engine.tokens(PROMPTS, GREEDY) == [expected.tokens(PROMPTS[0], GREEDY)]
+
+
+@pytest.mark.parametrize(
+    ("options", "device", "reason"),
+    [
+        ({"runner": "pooling"}, "cpu", "this is a pooling model"),
+        ({}, "cuda", "on a GPU it is opt-in: set LOGITSMITH_BACKEND"),
+        ({}, "cpu", "laid out in a way that it does not know"),
+    ],
+)
+def test_the_reason_is_logged_once(tiny, log, options, device, reason):
+    from vllm.engine.arg_utils import EngineArgs
+
+    from logitsmith.hosts.vllm.worker import take_over
+
+    config = EngineArgs(tiny, dtype="float32", max_model_len=64, **options).create_engine_config()
+    config.device_config.device_type = device
+    assert take_over(SimpleNamespace(sampler=object()), config) is None
+    (message,) = log
+    assert reason in message
+
+
+def test_a_gpu_back_end_serves_the_worker(tiny, host):
+    backend = "triton" if host == "latest" else "portable"
+    with engines.running(tiny, engines.WORKER, {"processors": expected.NAMES, "backend": backend}) as engine:
+        fields = [CHECKED | {"max_tokens": 3}, GREEDY | {"repetition_penalty": 2, "max_tokens": 3, "logprobs": 2}]
+        assert engine.tokens(PROMPTS, *fields) == list(map(expected.tokens, PROMPTS, fields))
+        assert type(engine.runner.sampler._drawer._sampler._backend).__name__ == f"{backend.title()}Backend"

@@ -1,0 +1,107 @@
+"""Running a file of requests: each result is written as it finishes, so that a rerun continues."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from logitsmith.cli._options import logged
+from logitsmith.cli._request_file import BadLine, RequestLine
+from logitsmith.cli._result_file import recover, result_json
+from logitsmith.cli._terminal import json_line, report, write_json
+from logitsmith.engine import LLM, Delta, Engine, Request, Result
+from logitsmith.params import InvalidRequest
+
+
+class FileRun:
+    def __init__(self, lines: list[RequestLine | BadLine], output: Path | None) -> None:
+        self._output = output
+        self._total = len(lines)
+        self._queue: deque[RequestLine] = deque()
+        self._running: dict[Hashable, tuple[RequestLine, Request, Result]] = {}
+        self._succeeded = self._failed = 0
+        earlier = recover(output) if output else {}
+        for line in lines:
+            if isinstance(line, BadLine):
+                self._fail(line.number, line.problem)
+            elif line.key not in earlier:
+                self._queue.append(line)
+            elif earlier.pop(line.key):
+                self._succeeded += 1
+            else:
+                self._fail(line.number, "failed in an earlier run; delete its result to try it again")
+        self._resumed = self._succeeded
+        if earlier:
+            report(f"{output} also holds {len(earlier)} results of other lines or settings, which stay as they are")
+
+    def run(self, load: Callable[[], LLM], window: int) -> bool:
+        """Run what is left, with `window` requests queued ahead. Returns whether every line succeeded."""
+        try:
+            with _writer(self._output) as write:
+                if self._queue:
+                    self._drive(load()._engine, window, write)
+        except KeyboardInterrupt:
+            report(f"interrupted: {self._summary()}" + "; run the same command to continue" * bool(self._output))
+            raise
+        report(self._summary())
+        return not self._failed
+
+    def _drive(self, engine: Engine, window: int, write: Callable[[Any], None]) -> None:
+        shown = sys.stderr.isatty() and (self._output is not None or not sys.stdout.isatty())
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        bar = Progress(*columns, console=Console(stderr=True), disable=not shown, redirect_stdout=False)
+        with bar if shown else nullcontext():  # older Rich prints a blank line as a disabled bar ends
+            task = bar.add_task("Requests", total=self._total, completed=self._succeeded + self._failed)
+            while self._queue or self._running:
+                while self._queue and engine.counts().waiting < window:
+                    self._submit(engine, self._queue.popleft())
+                for delta in engine.step():
+                    self._collect(delta, write)
+                bar.update(task, completed=self._succeeded + self._failed)
+
+    def _submit(self, engine: Engine, line: RequestLine) -> None:
+        try:
+            params = logged(line.params, line.key) if engine.sampler.telemetry else line.params
+            request = engine.request(line.prompt, params)
+        except InvalidRequest as error:
+            self._fail(line.number, str(error))
+        else:
+            engine.submit(request)
+            self._running[request.id] = line, request, Result._empty(request)
+
+    def _collect(self, delta: Delta, write: Callable[[Any], None]) -> None:
+        line, request, result = self._running[delta.request_id]
+        result._add(delta)
+        if not result._finished:
+            return
+        del self._running[delta.request_id]
+        if delta._refusal is None:  # a refused line has no result, so that it runs once it is put right
+            names = {"line": line.number, "id": line.fields.get("id"), "key": line.key}
+            write(names | result_json(result, request.params))
+        if error := next((choice.error for choice in result.choices if choice.error), None):
+            self._fail(line.number, error)
+        else:
+            self._succeeded += 1
+
+    def _fail(self, number: int, problem: str) -> None:
+        self._failed += 1
+        report(f"line {number}: {problem}")
+
+    def _summary(self) -> str:
+        earlier = f" ({self._resumed} in an earlier run)" if self._resumed else ""
+        failed = f", {self._failed} failed" if self._failed else ""
+        return f"{self._succeeded} of {self._total} requests done{earlier}{failed}"
+
+
+@contextmanager
+def _writer(path: Path | None) -> Iterator[Callable[[Any], None]]:
+    if path is None:
+        yield write_json
+        return
+    with path.open("a", encoding="utf-8", newline="\n") as file:
+        yield lambda record: print(json_line(record), end="", file=file, flush=True)

@@ -1,0 +1,102 @@
+"""Reading a JSON Lines file of requests."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from logitsmith.params import InvalidRequest, SamplingParams
+from logitsmith.params.errors import refusal
+from logitsmith.params.json_forms import PROMPT_KEYS
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+@dataclass(frozen=True, slots=True)
+class RequestLine:
+    number: int
+    fields: dict[str, Any]
+    key: str  # the same on a rerun, wherever the line has moved to, unless it or the run's settings changed
+
+    @property
+    def prompt(self) -> dict[str, Any]:
+        return {name: value for name, value in self.fields.items() if name in PROMPT_KEYS}
+
+    @property
+    def params(self) -> SamplingParams:
+        return SamplingParams(**{k: value for k, value in self.fields.items() if k not in (*PROMPT_KEYS, "id")})
+
+
+@dataclass(frozen=True, slots=True)
+class BadLine:
+    number: int
+    problem: str
+
+
+def read_requests(data: bytes, defaults: Mapping[str, Any], model: str) -> Iterator[RequestLine | BadLine]:
+    """Each line that is not blank, with `defaults` for the fields that it leaves out."""
+    seen: Counter[str] = Counter()
+    text = _decode(data)
+    if _is_array(text):
+        raise ValueError("the input is one JSON array, not JSON Lines; `jq -c '.[]'` puts each request on its own line")
+    # Not `splitlines`, which also splits at characters that JSON strings may hold.
+    for number, line in enumerate(re.split("\r{0,2}\n|\r", text), start=1):
+        if not (line := line.lstrip("\ufeff").rstrip("\x1a").strip()):  # files joined end to end keep these marks
+            continue
+        try:
+            fields = {**defaults, **_parse(line)}
+        except InvalidRequest as error:
+            yield BadLine(number, str(error))
+            continue
+        digest = hashlib.sha256(json.dumps([model, fields], sort_keys=True).encode()).hexdigest()[:16]
+        seen[digest] += 1  # identical lines are separate requests
+        yield RequestLine(number, fields, f"{digest}-{seen[digest]}")
+
+
+def parse_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text, object_pairs_hook=_without_repeats)
+    except InvalidRequest:
+        raise
+    except json.JSONDecodeError as error:
+        raise InvalidRequest(f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}") from None
+    except (ValueError, RecursionError):
+        raise InvalidRequest("not valid JSON: nested too deeply, or a number is too long") from None
+    if not isinstance(value, dict):
+        raise refusal("JSON", value, "must be an object")
+    return value
+
+
+def _decode(data: bytes) -> str:
+    """UTF-8, -16 or -32, marked or not. A bad byte in UTF-8 is kept, to fail its own line only."""
+    encoding = json.detect_encoding(data)
+    try:
+        return data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "strict")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"the input looks like {encoding} but is not, at byte {error.start}") from None
+
+
+def _is_array(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), list)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _parse(line: str) -> dict[str, Any]:
+    if bad := _UNDECODED.search(line):
+        raise InvalidRequest(f"not valid UTF-8 at column {bad.start() + 1}; save the file as UTF-8")
+    fields = parse_object(line)
+    if type(fields.get("id")) not in (str, int, type(None)):
+        raise refusal("id", fields["id"], "must be text or a whole number")
+    return fields
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise refusal("JSON", Counter(name for name, _ in pairs).most_common(1)[0][0], "must not repeat a key")
+    return fields

@@ -1,0 +1,72 @@
+"""Results as JSON, and the file of them that a rerun continues."""
+
+import json
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from logitsmith.params import SamplingParams
+from logitsmith.params.json_forms import STATS, finite_or_none
+
+if TYPE_CHECKING:
+    from logitsmith.contracts import TokenDetail
+    from logitsmith.engine import Choice, Result
+
+_RECORD_START = b'{"line": '
+
+
+def result_json(result: "Result", params: SamplingParams) -> dict[str, Any]:
+    record = {"prompt_token_ids": result.prompt_token_ids, "choices": [_choice(c, params) for c in result.choices]}
+    if any(choice.telemetry_lost is not None for choice in result.choices):
+        record["req_id"] = (params.extra_args or {})["req_id"]
+    if result.prompt_details is not None:
+        record["prompt_logprobs"] = [detail and _logprobs(detail) for detail in result.prompt_details]
+    return record
+
+
+def recover(path: Path) -> dict[str, bool]:
+    """Whether each result already in the file succeeded, by key. A last line that was cut short is removed."""
+    if not path.is_file():
+        return {}
+    done = {}
+    with path.open("r+b") as file:
+        for number, line in enumerate(iter(file.readline, b""), start=1):
+            if entry := _entry(line):
+                done[entry[0]] = entry[1]
+                if not line.endswith(b"\n"):
+                    file.write(b"\n")
+            elif not line.endswith(b"\n") and _RECORD_START.startswith(line[: len(_RECORD_START)]):
+                file.truncate(file.tell() - len(line))
+            elif line.strip():
+                raise ValueError(f"{path}: line {number} is not a result of this command; choose another --output")
+    return done
+
+
+def _entry(line: bytes) -> tuple[str, bool] | None:
+    try:
+        record = json.loads(line.decode("utf-8-sig"))  # given bytes it would take UTF-16 too, which we cannot append to
+        return str(record["key"]), not any(choice["error"] for choice in record["choices"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+
+
+def _choice(choice: "Choice", params: SamplingParams) -> dict[str, Any]:
+    record = {field.name: getattr(choice, field.name) for field in fields(choice) if field.name != "details"}
+    if choice.telemetry_lost is None:
+        del record["telemetry_lost"]
+    if params.logprobs is not None:
+        record["logprobs"] = [_logprobs(detail) for detail in choice.details]
+    if params.stats:
+        record["token_stats"] = [_stats(detail) for detail in choice.details]
+    if any(detail.notes for detail in choice.details):
+        record["notes"] = [detail.notes for detail in choice.details]
+    return record
+
+
+def _stats(detail: "TokenDetail") -> dict[str, float | None]:
+    return {name: finite_or_none(getattr(detail, name)) for name in STATS}
+
+
+def _logprobs(detail: "TokenDetail") -> dict[str, Any]:
+    top = [{"token_id": token, "logprob": finite_or_none(logprob)} for token, logprob in (detail.top or {}).items()]
+    return {"token_id": detail.token_id, "logprob": finite_or_none(detail.logprob), "rank": detail.rank, "top": top}

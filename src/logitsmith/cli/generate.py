@@ -1,0 +1,182 @@
+"""`logitsmith generate`: stream completions to the terminal, or run a file of requests."""
+
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from logitsmith.cli import _options as options
+from logitsmith.cli._options import sampling
+from logitsmith.cli._request_file import parse_object, read_requests
+from logitsmith.cli._result_file import result_json
+from logitsmith.cli._terminal import printable, report, write_json
+from logitsmith.params import InvalidRequest, SamplingParams, defaults
+
+if TYPE_CHECKING:
+    from logitsmith.engine import LLM, Delta
+
+
+def command(
+    context: typer.Context,
+    model: options.Model,
+    prompt: Annotated[
+        list[str] | None, typer.Option("--prompt", "-p", help="Text to complete; may be repeated.")
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send each prompt as a user's message.")] = False,
+    system: Annotated[str | None, typer.Option(help="A system message; implies `--chat`.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each prompt.")] = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Colour the text by entropy, and show what each stage did to each token.")
+    ] = False,
+    source: Annotated[
+        Path | None, typer.Option("--input", help="A JSON Lines file of requests; `-` is standard input.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(help="Where the results of `--input` go; a rerun continues.")] = None,
+    max_tokens: Annotated[int | None, sampling("max_tokens")] = None,
+    temperature: Annotated[float | None, sampling("temperature")] = None,
+    top_k: Annotated[int | None, sampling("top_k")] = None,
+    top_p: Annotated[float | None, sampling("top_p")] = None,
+    min_p: Annotated[float | None, sampling("min_p")] = None,
+    repetition_penalty: Annotated[float | None, sampling("repetition_penalty")] = None,
+    frequency_penalty: Annotated[float | None, sampling("frequency_penalty")] = None,
+    presence_penalty: Annotated[float | None, sampling("presence_penalty")] = None,
+    seed: Annotated[int | None, sampling("seed")] = None,
+    stop: Annotated[list[str] | None, sampling("stop")] = None,
+    n: Annotated[int | None, sampling("n")] = None,
+    logprobs: Annotated[int | None, sampling("logprobs")] = None,
+    stats: Annotated[bool | None, sampling("stats")] = None,
+    params: Annotated[
+        str, typer.Option(metavar="JSON", help="Any sampling parameters; flags win.", rich_help_panel="Sampling")
+    ] = "{}",
+    dtype: options.Dtype = "auto",
+    device: options.Device = "cpu",
+    backend: options.Backend = None,
+    max_batch_size: options.MaxBatchSize = defaults.MAX_BATCH_SIZE,
+    max_model_len: options.MaxModelLen = None,
+    kv_cache_tokens: options.KVCacheTokens = None,
+    processor: options.Processors = None,
+    valkey_url: options.ValkeyUrl = None,
+    valkey_prefix: options.ValkeyPrefix = defaults.VALKEY_PREFIX,
+    valkey_ttl: options.ValkeyTtl = defaults.VALKEY_TTL,
+    telemetry_file: options.TelemetryFile = None,
+    telemetry_deadline: options.TelemetryDeadline = defaults.TELEMETRY_DEADLINE,
+) -> None:
+    """Stream completions to the terminal, or run a JSON Lines file of requests."""
+    fields = _sampling_fields(params, context.params)
+    checked = SamplingParams(**fields)
+    chat = chat or system is not None
+    _check_mode(prompt, chat, source, output)
+    if explain and (as_json or source is not None):
+        raise ValueError("--explain goes with --prompt, and not with --json or --input")
+    _check_files(input=source, output=output, telemetry_file=telemetry_file)
+    sizes = {"max_batch_size": max_batch_size, "max_model_len": max_model_len, "kv_cache_tokens": kv_cache_tokens}
+    load = partial(options.load_llm, model, dtype=dtype, device=device, backend=backend, processors=processor, **sizes)
+    with options.open_telemetry(context.params) as telemetry:
+        load = partial(load, telemetry=telemetry)
+        if source is not None:
+            succeeded = _run_file(source, output, fields, model, load, max_batch_size)
+        else:
+            prompts = [_conversation(text, system) if chat else text for text in prompt or ()]
+            each = [options.logged(checked, f"prompt-{i + 1}") if telemetry else checked for i in range(len(prompts))]
+            succeeded = _printer(checked, as_json, explain)(load(), prompts, each)
+    if telemetry and telemetry.lost:
+        report(f"warning: {telemetry.lost:,} telemetry records were lost")
+    raise typer.Exit(0 if succeeded else 1)
+
+
+def _sampling_fields(params: str, flags: dict[str, Any]) -> dict[str, Any]:
+    try:
+        fields = parse_object(params)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"--params: {error}") from None
+    given = {name: value for name, value in flags.items() if value not in (None, (), [])}
+    return fields | {name: given[name] for name in SamplingParams.model_fields if name in given}
+
+
+def _check_mode(prompts: list[str] | None, chat: bool, source: Path | None, output: Path | None) -> None:
+    if bool(prompts) == (source is not None):
+        raise ValueError("give either --prompt TEXT or --input FILE")
+    if prompts and not all(prompts):
+        raise InvalidRequest("prompt: must not be empty", "prompt")
+    if prompts and output:
+        raise ValueError("--output goes with --input; to keep the results of --prompt, redirect --json to a file")
+    if source and chat:
+        raise ValueError("--chat and --system go with --prompt; in a file, give a request messages")
+
+
+def _check_files(**paths: Path | None) -> None:
+    named = {"--" + name.replace("_", "-"): path for name, path in paths.items() if path and str(path) != "-"}
+    for (flag, path), (other_flag, other) in combinations(named.items(), 2):
+        if path.resolve() == other.resolve():
+            raise ValueError(f"{flag} and {other_flag} must be different files")
+
+
+def _printer(params: SamplingParams, as_json: bool, explain: bool) -> Callable[..., bool]:
+    # Numbers have no place in plain text, so asking for them asks for JSON.
+    numbers = params.stats or params.logprobs is not None or params.prompt_logprobs is not None
+    return _print_explained if explain else _print_json if as_json or numbers else _print_text
+
+
+def _conversation(text: str, system: str | None) -> dict[str, Any]:
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    return {"messages": [*opening, {"role": "user", "content": text}]}
+
+
+def _run_file(
+    source: Path, output: Path | None, fields: dict[str, Any], model: str, load: Callable[[], "LLM"], window: int
+) -> bool:
+    data = sys.stdin.buffer.read() if str(source) == "-" else source.read_bytes()
+    if not (lines := list(read_requests(data, fields, model))):
+        raise ValueError(f"{source}: holds no requests")
+    from logitsmith.cli._file_run import FileRun
+
+    return FileRun(lines, None if str(output) == "-" else output).run(load, window)
+
+
+def _print_explained(llm: "LLM", prompts: list[Any], each: list[SamplingParams]) -> bool:
+    from logitsmith.cli._explain import print_explained
+    from logitsmith.sampler.explain import Explained
+
+    deltas = llm.stream(prompts, [Explained.of(params) for params in each])
+    return print_explained(_one_at_a_time(deltas, each[0].n), len(prompts) * each[0].n)
+
+
+def _print_json(llm: "LLM", prompts: list[Any], each: list[SamplingParams]) -> bool:
+    results = llm.generate(prompts, each)
+    for result, params in zip(results, each, strict=True):
+        write_json(result_json(result, params))
+    errors = [choice.error for result in results for choice in result.choices if choice.error]
+    for error in dict.fromkeys(errors):
+        report(f"error: {error}")
+    return not errors
+
+
+def _print_text(llm: "LLM", prompts: list[Any], each: list[SamplingParams]) -> bool:
+    total, finished, succeeded = len(prompts) * each[0].n, 0, True
+    opening = True
+    for delta in _one_at_a_time(llm.stream(prompts, each), each[0].n):
+        if opening and total > 1:
+            print("\n" * bool(finished) + f"--- {finished + 1} of {total} ---")
+        opening = delta.finish_reason is not None
+        finished += opening
+        print(printable(delta.text), end="\n" if opening else "", flush=True)
+        if delta.error:
+            report(f"error: {delta.error}")
+            succeeded = False
+    return succeeded
+
+
+def _one_at_a_time(deltas: Iterable["Delta"], n: int) -> Iterator["Delta"]:
+    """The choices run together; pass on the first that is unfinished, and hold the others until their turn."""
+    held: defaultdict[tuple[Any, int], deque[Delta]] = defaultdict(deque)
+    turn = 0
+    for delta in deltas:
+        held[delta.request_id, delta.index].append(delta)
+        while ready := held[divmod(turn, n)]:
+            turn += ready[0].finish_reason is not None
+            yield ready.popleft()

@@ -1,0 +1,229 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from logitsmith.cli import main
+from tests import manual
+from tests.engine.tiny import make_tokenizer
+
+LINES = [json.dumps({"id": name, "prompt": f"é\u2028{name}", "seed": 1}, ensure_ascii=False) for name in "abc"]
+
+
+@pytest.fixture
+def generate(model, capsys, tmp_path, monkeypatch):
+    """Runs the command in an empty folder, and returns its status, output and lines of diagnostics."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*args, model=model):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main(["generate", model, "--max-tokens", "4", *args])
+        out, err = capsys.readouterr()
+        return ended.value.code, out, [line for line in err.splitlines() if "compiling" not in line.lower()]
+
+    return run
+
+
+@pytest.fixture
+def run_file(generate):
+    def run(lines, *args):
+        Path("in.jsonl").write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
+        status, _, err = generate("--input", "in.jsonl", "--output", "out.jsonl", *args)
+        return status, err
+
+    return run
+
+
+def results():
+    return [json.loads(line) for line in Path("out.jsonl").read_text(encoding="utf-8").splitlines()]
+
+
+def saying(text):
+    tokens = make_tokenizer().encode(text)
+    params = json.dumps({"processors": {"script": {"tokens": tokens}}})
+    return "--processor", "tests.engine.tiny:Script", "--params", params, "--max-tokens", str(len(tokens))
+
+
+def test_help_loads_neither_torch_nor_transformers():
+    command = [sys.executable, "-X", "importtime", "-m", "logitsmith", "generate", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "greedy" in done.stdout
+    assert not re.search(r"\| +(torch|transformers|numba)$", done.stderr, re.MULTILINE)
+
+
+def test_model_text_cannot_act_on_the_terminal_but_json_is_exact(generate):
+    text = "[bold]é\x1b[2J\r\x9b\u202e\n\tz"
+    assert generate("--prompt", "a", *saying(text)) == (0, "[bold]é\\x1b[2J\\r\\x9b\\u202e\n\tz\n", [])
+    _, out, _ = generate("--prompt", "a", "--json", *saying(text))
+    assert out[:-1].isprintable()
+    assert json.loads(out)["choices"][0]["text"] == text
+
+
+def test_several_choices_print_in_turn(generate):
+    _, out, _ = generate("--prompt", "a", "--prompt", "b", "--n", "2", "--stop", "!", *saying("abc!d"))
+    assert out == "\n".join(f"--- {number} of 4 ---\nabc\n" for number in range(1, 5))
+
+
+def test_flags_override_params_and_numbers_come_as_json(generate):
+    params = '{"temperature": 5, "prompt_logprobs": 0, "ignore_eos": true}'
+    args = "--prompt", "q", "--system", "s", "--params", params, "--temperature", "0", "--logprobs", "2", "--stats"
+    result = json.loads(generate(*args)[1])
+    (choice,) = result["choices"]
+    assert make_tokenizer().decode(result["prompt_token_ids"]) == "<turn>system:s<end><turn>user:q<end><turn>"
+    assert [entry and entry["token_id"] for entry in result["prompt_logprobs"]] == [
+        None,
+        *result["prompt_token_ids"][1:],
+    ]
+    assert [(entry["rank"], len(entry["top"])) for entry in choice["logprobs"]] == [(1, 2)] * 4
+    logprobs = [stats["logit"] - stats["log_z"] for stats in choice["token_stats"]]
+    assert logprobs == pytest.approx([entry["logprob"] for entry in choice["logprobs"]], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ([], "either --prompt"),
+        (["--prompt", ""], "prompt: must not be empty"),
+        (["--prompt", "a" * 300], "300 tokens exceed the context of 256"),
+        (["--prompt", "a", "--top-p", "2"], "top_p"),
+        (["--prompt", "a", "--params", "{top_p: 1}"], "--params: not valid JSON"),
+        (["--prompt", "a", "--params", '{"top_q": 1}'], "top_q: unknown field"),
+        (["--prompt", "a", "--dtype", "int4"], "dtype"),
+        (["--prompt", "a", "--backend", "abacus"], "backend"),
+        (["--prompt", "a", "--processor", "nowhere:Nothing"], "nowhere"),
+        (["--prompt", "a", "--output", "out"], "--output goes with --input"),
+        (["--input", "absent\x1b.jsonl"], "absent\\x1b.jsonl: No such file"),
+    ],
+)
+def test_a_mistake_gets_one_line(generate, args, message):
+    status, out, (line,) = generate(*args)
+    assert (status, out) == (1, "")
+    assert line.startswith("error: ")
+    assert message in line
+
+
+def test_a_wrong_model_gets_one_line(generate):
+    status, _, (line,) = generate("--prompt", "a", model="./no/such/model")
+    assert status == 1
+    assert line.startswith("error: cannot load the model './no/such/model'")
+
+
+@pytest.mark.parametrize("mode", [(), ("--json",)])
+def test_a_failure_part_way_keeps_the_text_and_sets_the_status(generate, mode):
+    status, out, (line,) = generate("--prompt", "a", *saying("xyz"), "--max-tokens", "9", *mode)
+    assert (status, "xyz" in out, "script" in line) == (1, True, True)
+
+
+def test_the_manuals_request_file_runs(run_file):
+    assert run_file(manual.blocks("docs/command-line.md", "json")[0].encode()) == (0, ["3 of 3 requests done"])
+    assert {(result["line"], result["id"]) for result in results()} == {(1, "story"), (2, "quiz"), (3, None)}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "separator"),
+    [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\n"), ("utf-32", "\r"), ("utf-8", "\n \t\n\ufeff")],
+)
+def test_untidy_files_are_the_same_requests(run_file, encoding, separator):
+    run_file(LINES)
+    untidy = (separator.join(LINES) + separator).encode(encoding)
+    assert run_file(untidy) == (0, ["3 of 3 requests done (3 in an earlier run)"])
+
+
+def test_bad_lines_are_reported_while_the_rest_run_and_can_be_put_right(run_file):
+    bad = {
+        b'{"prompt": "a", "top_p": 2}': "top_p: ",
+        b'{"prompt": "a"': "not valid JSON",
+        b'"a"': "JSON: must be an object",
+        b'{"prompt": ""}': "prompt: must not be empty",
+        b'{"promt": "a"}': "promt: unknown field",
+        b'{"prompt": "caf\xe9"}': "not valid UTF-8",
+        b'{"prompt": "a", "prompt": "b"}': "JSON: must not repeat a key",
+        b'{"prompt": "a", "id": NaN}': "id: ",
+        b'{"prompt": "a", "logit_bias": {"999": 1}}': "logit_bias",
+        b"[" * 100_000: "not valid JSON",
+    }
+    status, err = run_file(b"\n".join([LINES[0].encode(), b"", *bad, LINES[1].encode()]))
+    assert (status, err[-1]) == (1, "2 of 12 requests done, 10 failed")
+    for number, problem in enumerate(bad.values(), start=3):
+        assert any(line.startswith(f"line {number}: {problem}") for line in err)
+    assert run_file(LINES) == (0, ["3 of 3 requests done (2 in an earlier run)"])
+    assert sorted(result["id"] for result in results()) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("kept", [0, 3, 60, -1])
+def test_a_rerun_mends_a_half_written_last_line(run_file, kept):
+    lines = [LINES[0]] * 3
+    run_file(lines)
+    whole = Path("out.jsonl").read_bytes()
+    first, second, _ = whole.splitlines(keepends=True)
+    Path("out.jsonl").write_bytes(first + second[:kept])
+    assert run_file(lines) == (0, [f"3 of 3 requests done ({2 if kept == -1 else 1} in an earlier run)"])
+    assert Path("out.jsonl").read_bytes() == whole
+
+
+@pytest.mark.parametrize(("content", "problem"), [(b"\n", "no requests"), (b'[\n{"prompt": "a"}\n]', "JSON array")])
+def test_a_file_that_is_wrong_as_a_whole_gets_one_line(run_file, content, problem):
+    status, (line,) = run_file(content)
+    assert (status, problem in line) == (1, True)
+
+
+def test_other_settings_are_other_requests(run_file):
+    run_file(LINES)
+    _, err = run_file(LINES, "--max-tokens", "1")
+    assert "3 results of other lines or settings" in err[0]
+    assert [len(result["choices"][0]["token_ids"]) for result in results()] == [4, 4, 4, 1, 1, 1]
+
+
+def test_a_failed_result_is_kept_and_reported_again(run_file):
+    stuck = ['{"prompt": "a", "allowed_token_ids": [2], "bad_words_ids": [[2, 2]]}']
+    assert (run_file(stuck)[0], run_file(stuck)[0]) == (1, 1)
+    assert [result["choices"][0]["finish_reason"] for result in results()] == ["error"]
+
+
+@pytest.mark.parametrize("content", ["my notes", LINES[0], LINES[0] + "\n"])
+def test_a_file_that_is_not_results_is_left_alone(run_file, content):
+    Path("out.jsonl").write_bytes(content.encode())
+    status, (line,) = run_file(LINES)
+    assert (status, "not a result" in line) == (1, True)
+    assert Path("out.jsonl").read_bytes() == content.encode()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+def test_an_interrupt_loses_nothing_and_a_rerun_finishes(model, generate):
+    lines = [{"id": at, "prompt": "a", "max_tokens": 1 if at < 5 else 250, "ignore_eos": True} for at in range(45)]
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    files = "--input", "in.jsonl", "--output", "out.jsonl"
+    # A shell's background jobs inherit an ignored SIGINT.
+    program = "import signal, logitsmith.cli as c; signal.signal(signal.SIGINT, signal.default_int_handler); c.main()"
+    command = [sys.executable, "-c", program, "generate", model, *files, "--max-tokens", "4", "--max-batch-size", "1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not (Path("out.jsonl").exists() and Path("out.jsonl").read_bytes()):
+            time.sleep(0.02)
+        process.send_signal(signal.SIGINT)
+        err = process.communicate()[1]
+    assert process.returncode == 130
+    assert "run the same command to continue" in err
+    assert "Traceback" not in err
+    before = results()
+    assert generate(*files)[0] == 0
+    assert results()[: len(before)] == before
+    assert sorted(result["id"] for result in results()) == list(range(45))
+
+
+def test_results_saved_as_utf_16_are_not_appended_to(run_file):
+    run_file(LINES[:1])
+    Path("out.jsonl").write_bytes(saved := Path("out.jsonl").read_text("utf-8").strip().encode("utf-16"))
+    status, (line,) = run_file(LINES)
+    assert (status, "not a result" in line, Path("out.jsonl").read_bytes()) == (1, True, saved)
+
+
+def test_a_flag_is_no_id_even_after_a_million_carriage_returns(run_file):
+    status, err = run_file(b"\r" * 10**6 + b'{"id": true, "prompt": "a"}')
+    assert (status, err[0]) == (1, "line 1000001: id: must be text or a whole number, got True")

@@ -1,0 +1,67 @@
+"""The public modules' names, as lines of text."""
+
+import ast
+import dataclasses
+import enum
+import importlib
+import inspect
+import textwrap
+
+import pydantic
+
+MODULES = ("", ".batch", ".hosts.transformers", ".telemetry", ".testing")
+# Users are given these, and never make them. Their constructors are private.
+GIVEN = {"Choice", "Delta", "DenseRow", "Edits", "History", "Receipt", "Report", "Result", "Step", "TokenDetail"}
+GIVEN |= {"Trace", "Update", "Vocabulary"}
+PROTOCOLS = ("__call__", "__contains__", "__enter__", "__len__")
+
+
+def lines():
+    for module in (importlib.import_module("logitsmith" + name) for name in MODULES):
+        for name in module.__all__:
+            yield from _describe(f"{module.__name__}.{name}", getattr(module, name))
+    # Only vLLM calls these, so their names are all that is public.
+    yield from (f"logitsmith.hosts.vllm.{name}" for name in importlib.import_module("logitsmith.hosts.vllm").__all__)
+
+
+def _describe(path, value):
+    if not inspect.isclass(value):
+        return [path + _signature(value)]
+    if not path.endswith("." + value.__name__):
+        return [f"{path} is {value.__name__}"]
+    if issubclass(value, enum.Enum):
+        return [f"{path}.{member.name}" for member in value]
+    bases = [f"{path} extends {base.__name__}" for base in value.__bases__ if _is_public_base(base)]
+    return [path + _constructor(value), *bases, *(f"{path}.{member}" for member in _members(value))]
+
+
+def _is_public_base(base):
+    return base.__name__ not in ("object", "tuple", "ABC", "Generic", "Protocol")
+
+
+def _constructor(cls):
+    has_none = cls.__name__ in GIVEN or "__init__" not in vars(cls) or getattr(cls, "_is_protocol", False)
+    return "" if has_none else _signature(cls.__init__)
+
+
+def _members(cls):
+    names = {*vars(cls), *inspect.get_annotations(cls), *_set_by_constructor(cls)}
+    if issubclass(cls, pydantic.BaseModel):  # its fields are listed with their ranges, as parameters
+        names = {name for name in names - set(cls.model_fields) if not name.startswith("model_")}
+    for name in sorted(name for name in names if not name.startswith("_") or name in PROTOCOLS):
+        member = getattr(cls, name, None)
+        abstract = " must be written" * getattr(member, "__isabstractmethod__", False)
+        yield name + _signature(member) + abstract if inspect.isfunction(member) or inspect.ismethod(member) else name
+
+
+def _set_by_constructor(cls):
+    if dataclasses.is_dataclass(cls) or not inspect.isfunction(vars(cls).get("__init__")):
+        return []
+    nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(cls.__init__))))
+    return [node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+
+
+def _signature(function):
+    """Names, kinds and defaults. Annotations are left out, since they print differently in each Python."""
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters if each.name != "self"]))

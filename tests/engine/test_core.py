@@ -1,5 +1,6 @@
 """The step loop, driven as a server drives it."""
 
+import math
 import threading
 
 import pytest
@@ -64,6 +65,30 @@ def test_a_request_joins_a_running_batch_and_its_prefill_does_not_stall_the_stre
     assert served == [[stream.id]] * 3 + [[stream.id, long.id], [stream.id]]
     assert [delta.finish_reason for delta in engine.abort(stream.id)] == ["abort"]
     assert engine.abort(stream.id) == engine.abort("unknown") == []
+
+
+@pytest.mark.parametrize(
+    ("length", "max_tokens", "options", "read"),
+    [
+        (70, 6, {}, 70 + 3 + 4 * 5),
+        (65, 6, {"prefill_tokens": 8}, 65 + 3 + 4 * 5),  # a chunk of one token, and a block that is only begun
+        (70, 1, {}, 70 + 3),  # the reader ends with its first token
+        (70, 6, {"max_batch_size": 2}, 70 + 3 + 4 * 5),  # later choices copy from one that is decoding
+        (60, 9, {"kv_cache_tokens": 256}, None),  # preempted choices come back
+    ],
+)
+def test_choices_read_their_prompt_once(make_llm, monkeypatch, length, max_tokens, options, read):
+    llm, (prompt,), sizes = make_llm(**options), random_prompts(length), []
+    params = ENDLESS.replace(n=4, seed=1, max_tokens=max_tokens, logprobs=0)
+    (apart,) = llm.generate(prompt, params.replace(prompt_logprobs=0))  # each choice reads its own
+    engine, logits = llm._engine, llm._engine.model.logits
+    engine._scheduler.cache._pool.fill_(math.nan)
+    monkeypatch.setattr(engine.model, "logits", lambda *given: sizes.append(len(given[0].token_ids)) or logits(*given))
+    (shared,) = llm.generate(prompt, params)
+    assert tokens_of(shared) == tokens_of(apart)
+    for ours, theirs in zip(shared.choices, apart.choices, strict=True):
+        assert [d.logprob for d in ours.details] == pytest.approx([d.logprob for d in theirs.details], abs=1e-4)
+    assert sum(sizes) == read if read else engine.counts().preemptions
 
 
 def test_counts_and_the_idle_check(make_llm):

@@ -28,6 +28,8 @@ class PackedBatch:
         columns = [(sequence.token_ids[at], at, sequence.blocks[at // BLOCK], at % BLOCK) for sequence, at in places]
         self.token_ids, self.positions, self._blocks, self._offsets = torch.tensor(columns, device=device).T
         self._cache = cache
+        for sequence, start, end in chunks:
+            cache.begin(sequence.blocks, start, end)
         single = [chunk for chunk in chunks if chunk.end - chunk.start == 1]
         self._parts: list[_Part] = [_Decode(single, device)] if single else []
         self._parts += [_Prefill(chunk, device) for chunk in chunks[len(single) :]]

@@ -43,12 +43,25 @@ class KVCache:
         missing = blocks_for(tokens) - len(blocks)
         if missing > len(self._free):
             return False
-        if missing > 0:
-            # Lowest first keeps a batch's blocks close together, where attention reads them in place.
-            new = [heapq.heappop(self._free) for _ in range(missing)]
-            self._pool[:, :, new] = 0  # a NaN left by the last owner would survive a weight of zero
-            blocks += new
+        # Lowest first keeps a batch's blocks close together, where attention reads them in place.
+        blocks += [heapq.heappop(self._free) for _ in range(missing)]
         return True
+
+    def begin(self, blocks: list[int], start: int, end: int) -> None:
+        """Make ready to write these positions, by clearing the block that they will begin and perhaps not fill.
+
+        Attention reads whole blocks, and a NaN left by the last owner would survive a weight of zero.
+        """
+        last = (end - 1) // BLOCK
+        if start <= last * BLOCK:
+            self._pool[:, :, blocks[last]] = 0
+
+    def copy(self, source: list[int], target: list[int], start: int, end: int) -> None:
+        """Give one sequence another's keys and values at these positions."""
+        self.begin(target, start, end)
+        for at in range(start // BLOCK, blocks_for(end)):
+            length = min(end - at * BLOCK, BLOCK)
+            self._pool[:, :, target[at], :, :length] = self._pool[:, :, source[at], :, :length]
 
     def release(self, blocks: list[int]) -> None:
         while blocks:

@@ -173,8 +173,7 @@ class Engine:
         rows = [*sampled.values(), *itertools.chain.from_iterable(scored.values())]
         logits = self.model.logits(PackedBatch(chunks, self._scheduler.cache), rows)
         to_sample, *to_score = logits.split_with_sizes([len(sampled), *map(len, scored.values())])
-        for sequence, _, end in chunks:
-            sequence.cached = end
+        self._scheduler.advance(chunks)
         deltas = [delta for pair in zip(scored, to_score, strict=True) for delta in self._score(*pair)]
         kept = {sequence: row for row, sequence in enumerate(sampled) if sequence.key in self.sampler}
         if len(kept) < len(sampled):  # a prompt that could not be scored has ended its sequence

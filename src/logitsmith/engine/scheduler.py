@@ -1,9 +1,10 @@
 """Who runs in a step: first come, first served, and the newest gives way when the KV cache is full."""
 
 from collections import deque
+from collections.abc import Hashable
 from typing import NamedTuple
 
-from logitsmith.engine.cache import KVCache
+from logitsmith.engine.cache import BLOCK, KVCache
 from logitsmith.engine.sequence import Sequence
 
 
@@ -46,15 +47,24 @@ class Scheduler:
 
     def chunks(self) -> list[Chunk]:
         """One token for each decoding sequence; the others share `prefill_tokens`, so no stream stalls for long."""
-        chunks, budget = [], self.prefill_tokens
+        chunks, budget, followers = [], self.prefill_tokens, self._followers()
         for sequence in self.running:
-            count = sequence.uncached
+            count = 0 if sequence in followers else sequence.uncached
             if count > 1:
                 count = min(count, budget)
                 budget -= count
             if count:
                 chunks.append(Chunk(sequence, sequence.cached, sequence.cached + count))
         return chunks
+
+    def advance(self, chunks: list[Chunk]) -> None:
+        """Note that the model has read these, and pass what it read of a prompt on to the request's other choices."""
+        for sequence, _, end in chunks:
+            sequence.cached = end
+        for follower, leader in self._followers().items():
+            if (end := min(leader.cached, follower.copyable)) > follower.cached:
+                self.cache.copy(leader.blocks, follower.blocks, follower.cached, end)
+                follower.cached = end
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -68,6 +78,15 @@ class Scheduler:
         self.waiting.clear()
         self.running.clear()
         self.cache.release_all()
+
+    def _followers(self) -> dict[Sequence, Sequence]:
+        """The choices that wait for their prompt, each with the one that reads it. A short one is not worth a wait."""
+        leaders: dict[Hashable, Sequence] = {}
+        for sequence in self.running:
+            if sequence.cached > leaders.setdefault(sequence.request.id, sequence).cached:
+                leaders[sequence.request.id] = sequence
+        behind = [each for each in self.running if each.cached < each.copyable and each.copyable >= BLOCK]
+        return {each: leaders[each.request.id] for each in behind if leaders[each.request.id] is not each}
 
     def _reserve(self, sequence: Sequence) -> bool:
         return self.cache.grow(sequence.blocks, len(sequence.token_ids))

@@ -16,6 +16,8 @@ class Sequence:
         self.token_ids = request.prompt_ids + request.output_ids
         self.cached = 0  # how many of the tokens are in the KV cache
         self.blocks: list[int] = []
+        # How many it may take from another choice's cache: all but those whose logits it needs.
+        self.copyable = len(self.token_ids) - 1 if params.prompt_logprobs is None else 0
         # Filled during prefill, and handed over with the first delta.
         self.prompt_details: list[TokenDetail | None] | None = None if params.prompt_logprobs is None else [None]
         self._eos_ids = () if params.ignore_eos else eos_ids

@@ -1,14 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The tests start many processes, which need their bytecode kept and must not spin while another wants the core.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q --numprocesses 2
 
-.PHONY: demo test valkey lint bench
+.PHONY: demo test test-builds valkey lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed valkey
-	$(BIN)/python -m pytest -q
+	$(PYTEST) --dist loadgroup -m "not builds"
+
+test-builds: $(VENV)/installed
+	$(PYTEST) --dist loadfile -m builds
 
 # The telemetry tests start a server from PATH, or else this one. With neither they skip, and say why.
 valkey:

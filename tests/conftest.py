@@ -7,6 +7,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """A folder's tests share servers and models, so one worker runs them all."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0].split("/")[1]))
+
+
 @pytest.fixture(scope="session")
 def model_name():
     return "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -71,6 +71,7 @@ def test_a_later_process_compiles_nothing():
     assert "compiling" not in python("-c", STEP).stderr
 
 
+@pytest.mark.builds
 def test_an_install_with_nowhere_to_write_works_and_says_so(tmp_path):
     """Files stand where the cache folders would go, which stops even the superuser."""
     package = tmp_path / "logitsmith"
@@ -83,6 +84,7 @@ def test_an_install_with_nowhere_to_write_works_and_says_so(tmp_path):
     assert "NUMBA_CACHE_DIR" in done.stderr and done.stderr.count("compiling the CPU kernel") == 1
 
 
+@pytest.mark.builds
 @pytest.mark.parametrize(("name", "features"), [("generic", ""), ("haswell", "+avx2,+fma,+f16c,+bmi,+bmi2,+popcnt")])
 def test_the_kernel_is_exact_on_older_cpus(name, features):
     if features and not llvmlite.binding.get_host_cpu_features().get("avx2"):

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+pytestmark = pytest.mark.builds
+
 BUILDS = [("80", "float32", "262208"), ("90", "bfloat16", "128256")]
 
 # The statistical tests draw thousands of rows, which is too slow here. Each token is held to the reference instead.

@@ -167,7 +167,7 @@ def _build() -> Any:
             longs(job.status)[index] = _run(job, index, raw, row)
             index = take_ticket(next_row)
 
-    notice = "logitsmith: compiling the CPU kernel. This takes up to half a minute, and happens once."
+    notice = "logitsmith: compiling the CPU kernel. This takes about half a minute, and happens once."
     return entry_point(numba.cfunc, types.void(types.int64), work, notice=notice)
 
 

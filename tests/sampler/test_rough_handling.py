@@ -1,6 +1,7 @@
 """Odd tensors, results that the caller changes, and calls that are interrupted."""
 
 from typing import ClassVar
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -203,6 +204,17 @@ def test_an_interrupted_call_changes_nothing(processors, call, after, monkeypatc
     with pytest.raises(KeyboardInterrupt):
         call(sampler)
     assert future(sampler) == future(started())
+
+
+def test_an_interrupt_in_a_devices_late_commit_fails_that_steps_sequences(monkeypatch):
+    sampler = sampler_of(3, dict.fromkeys("abc", GREEDY.replace(processors={"adder": {}})), processors=[Adder])
+    sampler._state.mirror = Mock()  # commits now wait for the next call, as they do on a device
+    sampler.step(ROWS, ["a", "b"])
+    monkeypatch.setattr(Tripwire, "left", 1)
+    with pytest.raises(KeyboardInterrupt):
+        sampler.step(ROWS[:1], ["c"])
+    errors = sampler.step(ROWS[[0, 1, 0]], ["a", "b", "c"], commit=False).errors
+    assert errors == dict.fromkeys("ab", "the commit of a token was ended by KeyboardInterrupt")
 
 
 def test_a_processors_randomness_takes_any_kind_of_integer():

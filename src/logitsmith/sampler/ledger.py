@@ -94,7 +94,14 @@ class Ledger:
         return mirror.suffices(np.array([sequence.slot for sequence in sequences], np.int64), dtype)
 
     def _record(self, step: Step, rows: list[int] | None) -> None:
-        self._append(step, rows, self._tally(step, rows))
+        """The caller already has the step's tokens, so a commit that is cut short cannot be undone: its rows fail."""
+        try:
+            self._append(step, rows, self._tally(step, rows))
+        except BaseException as error:
+            for row, sequence in enumerate(step._gathered.sequences):
+                if rows is None or row in rows:
+                    sequence.fail(self._state, f"the commit of a token was ended by {type(error).__name__}")
+            raise
         if self.on_commit:
             self.on_commit(step, rows)
 

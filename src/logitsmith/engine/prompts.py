@@ -1,5 +1,6 @@
 """From a caller's prompt or conversation to checked token ids. Safe on any thread."""
 
+import itertools
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -15,25 +16,28 @@ from logitsmith.params.json_forms import PROMPT_KEYS
 # Text, token ids, or a mapping with `prompt` or `messages` and any other of PROMPT_KEYS.
 Prompt = str | Sequence[int] | Mapping[str, Any]
 _RESERVED_TEMPLATE_KWARGS = ("chat_template", "tokenize", "return_assistant_tokens_mask")
+_PIECE = 2**15  # characters that are tokenised at a time, when a long text is only counted
 
 
 class PromptEncoder:
-    def __init__(self, vocabulary: Vocabulary, context: int) -> None:
+    """Refuses a prompt of more than `limit` tokens, and calls that limit by `limit_name`."""
+
+    def __init__(self, vocabulary: Vocabulary, limit: int, limit_name: str = "the context") -> None:
         self._tokenizer = vocabulary.tokenizer
         self._size = vocabulary.size
-        self._context = context
-        self._longest_text = context * max(map(len, vocabulary.token_bytes))
+        self._limit, self._limit_text = limit, f"{limit_name} of {limit:,}"
+        self._longest_token = max(map(len, vocabulary.token_bytes))
 
-    def encode(self, prompt: Prompt) -> tuple[list[int], list[int]]:
-        """The prompt's ids, and the output ids to continue from."""
+    def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> tuple[list[int], list[int]]:
+        """The prompt's ids, and the output ids to continue from. Only plain text gets the tokenizer's BOS and such."""
         fields = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
         for key in fields:
             if key not in PROMPT_KEYS:
                 raise refusal("prompt", key, f"keys must be among {', '.join(PROMPT_KEYS)}")
-        output_ids = fields.get("output_ids")
-        return self._prompt_ids(fields), [] if output_ids is None else self._checked_ids("output_ids", output_ids)
+        prompt_ids, output_ids = self._prompt_ids(fields, add_special_tokens), fields.get("output_ids")
+        return prompt_ids, [] if output_ids is None else self._checked_ids("output_ids", output_ids)
 
-    def _prompt_ids(self, fields: Mapping[str, Any]) -> list[int]:
+    def _prompt_ids(self, fields: Mapping[str, Any], special: bool) -> list[int]:
         prompt, messages, options = (fields.get(key) for key in ("prompt", "messages", "chat_template_kwargs"))
         if (prompt is None) == (messages is None):
             raise InvalidRequest("prompt: give either prompt or messages", "prompt")
@@ -43,27 +47,41 @@ class PromptEncoder:
         elif options is not None:
             raise refusal("chat_template_kwargs", options, "applies only to messages")
         else:
-            field, ids = "prompt", self._tokenize("prompt", prompt, special=True) if isinstance(prompt, str) else prompt
+            field, ids = "prompt", self._tokenize("prompt", prompt, special) if isinstance(prompt, str) else prompt
         checked = self._checked_ids(field, ids)
         if not checked:
             raise InvalidRequest(f"{field}: must not be empty", field)
         return checked
 
-    def _tokenize(self, field: str, text: str, *, special: bool) -> list[int]:
-        if len(text) > self._longest_text:
-            raise InvalidRequest(f"{field}: {len(text):,} characters exceed the context of {self._context:,}", field)
+    def _tokenize(self, field: str, text: str, special: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise refusal(field, text[error.start : error.end], "must be valid Unicode") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False)) if text else []
+        if self._is_surely_too_long(text):
+            raise InvalidRequest(f"{field}: {len(text):,} characters exceed {self._limit_text} tokens", field)
+        return self._ids(text, special) if text else []
+
+    def _is_surely_too_long(self, text: str) -> bool:
+        """A tokenizer needs some 200 bytes for each character, so a long text is first counted piece by piece."""
+        if len(text) > self._limit * self._longest_token:
+            return True
+        if len(text) <= max(self._limit, _PIECE):
+            return False
+        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        # A cut can add tokens: those that the token across it falls into, and a few where the next piece starts anew.
+        counts = (len(self._ids(piece, special=False)) - 2 * self._longest_token for piece in pieces)
+        return any(total > self._limit for total in itertools.accumulate(counts))
+
+    def _ids(self, text: str, special: bool) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
 
     def _checked_ids(self, field: str, ids: Any) -> list[int]:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         if not isinstance(ids, list | tuple | range):
             raise refusal(field, ids, f"must be {'text or ' if field == 'prompt' else ''}a list of token ids")
-        if len(ids) > self._context:
-            raise InvalidRequest(f"{field}: {len(ids):,} tokens exceed the context of {self._context:,}", field)
+        if len(ids) > self._limit:
+            raise InvalidRequest(f"{field}: {len(ids):,} tokens exceed {self._limit_text}", field)
         for token_id in ids:
             if isinstance(token_id, bool) or not hasattr(token_id, "__index__") or not 0 <= token_id < self._size:
                 raise refusal(field, token_id, f"token ids must be integers in [0, {self._size})")

@@ -12,8 +12,9 @@ from logitsmith.server.protocol import Body, CompletionRequest
 class Intake:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._tokenizer = engine.model.tokenizer
-        self._uncut = PromptEncoder(engine.sampler.vocabulary, limits.MAX_UNCUT_CONTEXTS * engine.context)
+        vocabulary, context = engine.sampler.vocabulary, engine.context
+        self._whole = PromptEncoder(vocabulary, context)
+        self._uncut = PromptEncoder(vocabulary, limits.MAX_UNCUT_CONTEXTS * context, "the limit, before truncation,")
 
     def requests(self, body: Body, prompts: list[Any], reply_id: str) -> list[Request]:
         """One for each prompt. All are checked before any starts."""
@@ -31,17 +32,13 @@ class Intake:
         _check_reply_size(requests)
         return requests
 
-    def _shaped(self, prompt: Any, body: Body) -> Any:
-        bare = isinstance(body, CompletionRequest) and isinstance(prompt, str) and not body.add_special_tokens
-        if not bare and body.truncate_prompt_tokens is None:
-            return prompt
-        ids = self._uncut_ids(prompt)
-        if bare:  # again, now that the text is known to be sound
-            ids = self._tokenizer.encode(prompt, add_special_tokens=False, verbose=False)
+    def _shaped(self, prompt: Any, body: Body) -> list[int]:
+        special = isinstance(body, CompletionRequest) and body.add_special_tokens
         if (keep := body.truncate_prompt_tokens) is None:
-            return ids
+            return self._whole.encode(prompt, add_special_tokens=special)[0]
         if keep == -1:
             keep = self._room_beside(body.params.max_tokens)
+        ids, _ = self._uncut.encode(prompt, add_special_tokens=special)
         return ids[-keep:] if body.truncation_side == "left" else ids[:keep]
 
     def _room_beside(self, max_tokens: int | None) -> int:
@@ -49,13 +46,6 @@ class Intake:
             allowed = f"must be less than the context of {self._engine.context:,} when truncate_prompt_tokens is -1"
             raise refusal("max_tokens", max_tokens, allowed)
         return room
-
-    def _uncut_ids(self, prompt: Any) -> list[int]:
-        try:
-            return self._uncut.encode(prompt)[0]
-        except InvalidRequest as error:
-            message = str(error).replace("exceed the context of", "exceed the limit, before truncation, of")
-            raise InvalidRequest(message, error.field) from None
 
 
 def _check_reply_size(requests: list[Request]) -> None:

@@ -4,7 +4,8 @@ import jsonschema
 import pytest
 
 from tests.engine.tiny import save_model
-from tests.server.live import KEY, ROOT, LiveServer
+from tests.manual import ROOT
+from tests.server.live import KEY, LiveServer
 
 OPENAI_SCHEMAS = ROOT.parent / "shared" / "data" / "openai-schemas.json"
 PROCESSORS = ["tests.engine.tiny:Script", *(f"tests.server.parts:{name}" for name in ("Slow", "Gate"))]

@@ -8,13 +8,13 @@ import sys
 import time
 import warnings
 from functools import cached_property
-from pathlib import Path
 
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-ROOT = Path(__file__).parents[2]
+from tests.manual import ROOT
+
 KEY = "s3cret key"
 
 

@@ -5,13 +5,13 @@ import re
 
 from logitsmith.cli.serve import command
 from logitsmith.server.protocol import ChatRequest, CompletionRequest
-from tests.server.live import ROOT
+from tests import manual
 
-PAGE = (ROOT / "docs" / "server.md").read_text("utf-8")
+PAGE = "docs/server.md"
 
 
 def test_the_examples_run(real_server, capsys):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL))
+    code = "\n".join(manual.blocks(PAGE))
     exec(code.replace("http://127.0.0.1:8000", real_server.url), {})
     *entropies, score = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
     assert min(entropies) >= 0
@@ -23,4 +23,4 @@ def test_every_field_flag_and_metric_is_described(server):
     metrics = re.findall(r"# TYPE logitsmith_(\w+)(?<!_created) ", server.http.get("/metrics").text)
     names = {*flags, *metrics, *CompletionRequest.model_fields, *ChatRequest.model_fields}
     assert len(metrics) > 5
-    assert [name for name in names if f"`{name}`" not in PAGE] == []
+    assert names - set(re.findall(r"`([\w-]+)`", manual.page(PAGE))) == set()

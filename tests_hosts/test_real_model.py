@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shlex
 import signal
 import socket
@@ -19,12 +18,13 @@ from examples.prompt_boost import PromptBoost
 from logitsmith import LLM, SamplingParams
 from logitsmith.hosts.transformers import decode
 from logitsmith.telemetry import read_valkey
+from tests import manual
 from tests_hosts import engines
 from tests_hosts.releases import ROOT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {"processors": [f"{ROOT}/examples/prompt_boost.py:PromptBoost"]}
-MANUAL = (ROOT / "docs/vllm.md").read_text()
+PAGE = "docs/vllm.md"
 TEXTS = [
     "The ferry to Skarn leaves from the north pier at ten past seven, weather permitting. To get to Skarn, you",
     "Mix two cups of rye flour with a spoon of salt and leave it by the stove overnight. In the morning you",
@@ -91,8 +91,8 @@ def test_the_workers_greedy_tokens_and_logprobs_are_those_of_vllms_sampler(in_vl
 @pytest.fixture(scope="module")
 def server(valkey, tmp_path_factory):
     """The manual's first command, with the options that a small CPU machine needs."""
-    command = re.search(r"```sh\n(.*?)vllm serve (.*?)```", MANUAL, re.DOTALL)
-    variables, arguments = (shlex.split(part.replace("\\\n", " ")) for part in command.groups())
+    command = manual.blocks(PAGE, "sh")[0].replace("\\\n", " ")
+    variables, arguments = map(shlex.split, command.split("vllm serve"))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     arguments = ["--model", *arguments, "--host=127.0.0.1", f"--port={port}", *_flags(engines.CRAMPED)]
@@ -138,10 +138,12 @@ def test_http_gives_the_same_tokens(server, prompts, embedded):
     assert [choice.token_ids for choice in complete(server, prompts, BOOSTED["extra_args"])] == embedded
 
 
-def test_the_manuals_client_runs(server, capsys):
-    code = re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1]
+def test_the_manuals_client_runs(server, valkey, capsys):
+    code = "\n".join(manual.blocks(PAGE)).replace("valkey://127.0.0.1:6379/0", valkey.url)
     exec(code.replace("http://127.0.0.1:8000/v1", str(server.base_url)), {})
-    assert capsys.readouterr().out.strip()
+    text, entropies = capsys.readouterr().out.rsplit("[", 1)
+    assert text.strip()
+    assert min(map(float, entropies.strip("]\n").split())) > 0
 
 
 def test_the_log_is_whole_when_the_reply_comes(server, valkey):

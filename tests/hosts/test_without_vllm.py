@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from logitsmith.hosts import vllm
-from logitsmith.hosts.vllm.settings import read_settings
+from logitsmith.hosts.vllm.legacy import load_plug_in
+from logitsmith.hosts.vllm.settings import misspelt_variables, read_settings
 
 
 def test_installing_registers_nothing_with_vllm():
@@ -32,6 +33,25 @@ def test_additional_config_overrides_the_environment(monkeypatch):
 def test_a_bad_setting_is_refused(given):
     with pytest.raises(ValueError, match="logitsmith"):
         read_settings(SimpleNamespace(additional_config={"logitsmith": given}))
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("LOGITSMITH_VALKEY_TTL", "1h")
+    with pytest.raises(ValueError, match=r"LOGITSMITH_VALKEY_TTL.*'1h'"):
+        read_settings(None)
+
+
+def test_a_misspelt_variable_is_noticed(monkeypatch):
+    for name in ("PROCESSOR", "VALKEY_URI", "VALKEY_URL", "API_KEY", "WATERMARK_KEY"):
+        monkeypatch.setenv(f"LOGITSMITH_{name}", "x")
+    meant = {"LOGITSMITH_PROCESSOR": "LOGITSMITH_PROCESSORS", "LOGITSMITH_VALKEY_URI": "LOGITSMITH_VALKEY_URL"}
+    assert misspelt_variables() == meant
+
+
+def test_a_processors_file_that_exits_is_an_error(tmp_path):
+    (tmp_path / "script.py").write_text("raise SystemExit(0)")
+    with pytest.raises(ValueError, match=r"cannot load the processor .*SystemExit"):
+        load_plug_in(f"{tmp_path}/script.py:Mine")
 
 
 def test_a_comma_inside_settings_does_not_split_the_list(monkeypatch):

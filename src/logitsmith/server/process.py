@@ -7,6 +7,7 @@ team lives there; a second team would outnumber the cores, and OpenMP would then
 import asyncio
 import contextlib
 import gc
+import importlib
 import signal
 import socket
 import sys
@@ -36,6 +37,7 @@ class Server(uvicorn.Server):
         self, engine: Engine, *, model: str, capacity: int, api_key: str | None, drain_seconds: int, access_log: bool
     ) -> None:
         engine.sampler.vocabulary.preload()
+        importlib.import_module("logitsmith.kernels.repeats")  # compiles now, and not within a request's deadline
         probe(engine)
         self._loop = EngineLoop(engine, capacity)
         self._drain_seconds = drain_seconds

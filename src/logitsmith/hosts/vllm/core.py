@@ -15,7 +15,7 @@ import torch
 from logitsmith.hosts import fields
 from logitsmith.hosts.stops import completes_a_stop_string
 from logitsmith.hosts.vllm import facts, legacy
-from logitsmith.hosts.vllm.settings import read_settings
+from logitsmith.hosts.vllm.settings import Settings, misspelt_variables, read_settings
 from logitsmith.hosts.vllm.translate import Translator
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.sampler import Sampler
@@ -90,6 +90,16 @@ class Core:
         self._device, self._backend = device, settings.backend
         if device.type == "cpu":
             self.warm_up(torch.float32)
+        importlib.import_module("logitsmith.kernels.repeats")  # compiles now, and not within a request's deadline
+        self._announce(settings)
+
+    def _announce(self, settings: Settings) -> None:
+        """A request's key for a processor that was never loaded is taken to be someone else's, so say what was."""
+        for name, meant in misspelt_variables().items():
+            logger.warning("logitsmith ignores %r: its setting is %s", name, meant)
+        registry, sink = self.translator.registry, "a" if settings.has_sink else "no"
+        unnamed = [each.__name__ for each in (*registry.batch_processors, *self.translator.plug_ins)]
+        logger.info("logitsmith has the processors %s, and %s telemetry sink", [*registry.by_name, *unnamed], sink)
 
     def warm_up(self, dtype: torch.dtype) -> None:
         """So that no step waits for the kernels to compile, which a GPU's do for each width and dtype."""

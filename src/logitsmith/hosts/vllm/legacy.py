@@ -41,7 +41,7 @@ def load_plug_in(entry: Any) -> type | None:
     if isinstance(entry, str) and "?" not in entry:
         try:
             entry = loading._find(entry)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             is_removed = isinstance(error, ModuleNotFoundError) and error.name == V1_MODULE
             hint = "; set LOGITSMITH_ALIAS_V1=1 to supply it" * is_removed
             raise ValueError(f"cannot load the processor {entry!r}: {type(error).__name__}: {error}{hint}") from error

@@ -1,5 +1,6 @@
 """What an operator configures, in vLLM's additional config or in the environment."""
 
+import difflib
 import os
 import re
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from logitsmith.params.errors import from_validation_error
 from logitsmith.telemetry import Telemetry
 from logitsmith.telemetry.settings import configured
 
+_PREFIX = "LOGITSMITH_"
 _NAME = re.compile(r"[^\s,?]+(?:\?\S*[^\s,])?")  # a comma inside a processor's settings is theirs
 _Names = Annotated[
     tuple[Any, ...], pydantic.BeforeValidator(lambda given: _NAME.findall(given) if isinstance(given, str) else given)
@@ -47,10 +49,23 @@ def read_settings(vllm_config: Any) -> Settings:
     try:
         return Settings.model_validate(_environment() | dict(given))
     except pydantic.ValidationError as error:
-        raise ValueError(f"bad logitsmith setting: {from_validation_error(error)}") from None
+        refused = from_validation_error(error)
+        source = "additional_config.logitsmith" if refused.field in given else f"{_PREFIX}{refused.field}".upper()
+        raise ValueError(f"bad setting in {source}: {refused}") from None
+
+
+def misspelt_variables() -> dict[str, str]:
+    """Variables that are nearly settings, and what each resembles. Others with the prefix may be a processor's own."""
+    known = [name.upper() for name in Settings.model_fields]
+    return {
+        name: _PREFIX + close
+        for name in os.environ
+        if name.startswith(_PREFIX) and (rest := name.removeprefix(_PREFIX)) not in known
+        for close in difflib.get_close_matches(rest.upper(), known, n=1, cutoff=0.8)
+    }
 
 
 def _environment() -> dict[str, str]:
     """An empty variable counts as unset, unless it is the prefix."""
-    found = {name: os.environ.get(f"LOGITSMITH_{name.upper()}") for name in Settings.model_fields}
+    found = {name: os.environ.get(_PREFIX + name.upper()) for name in Settings.model_fields}
     return {name: value for name, value in found.items() if value or (value == "" and name == "valkey_prefix")}

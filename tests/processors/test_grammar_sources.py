@@ -63,23 +63,35 @@ def test_other_threads_keep_their_usual_stack(toy):
         ("root ::= [a&&b~~c-]+", "a&b~c-", "d"),
         ('root ::= . . "."', "\n😀.", "\n😀x"),
         ('# old Mac\rroot ::= a ""\ra ::= "::="', "::=", ""),
+        ('root ::= 1st a-b a_b X x\n1st ::= "1"\na-b ::= "-"\na_b ::= "_"\nX ::= "X"\nx ::= "x"', "1-_Xx", "1_-xX"),
+        ('root ::= "a" ("b" ("c")){0} "d"{ 0, 0 } "e"{0,}', "aee", "abce"),
+        ('root ::= ( | "a") "b" ("c" | ) tail\ntail ::=', "b", "ac"),
     ],
 )
 def test_gbnf_means_what_it_says(toy, gbnf, good, bad):
     assert accepts(toy, gbnf, good) and not accepts(toy, gbnf, bad)
 
 
+def test_a_wide_gbnf_rule_over_a_long_chain_of_rules(toy):
+    chain = "".join(f"r{number} ::= r{number + 1}\n" for number in range(3000))
+    gbnf = f'root ::= {"a | " * 5000}r0\na ::= "a"\n{chain}r3000 ::= "b"'
+    assert accepts(toy, gbnf, "b") and not accepts(toy, gbnf, "ab")
+
+
 @pytest.mark.parametrize(
     ("gbnf", "reason"),
     [
-        ('answer ::= "a"', "Rule 'root' not found"),
-        ("root ::= missing", "Rule 'missing' not found"),
-        ("".join(f'r{number} ::= "a"\n' for number in range(2049)), "at most 2,048 rules"),
-        ("".join(f'r{number} ::= "a"\r' for number in range(2049)), "at most 2,048 rules"),
+        ('answer ::= "a"', "there is no rule 'root'"),
+        ("root ::= missing", "there is no rule 'missing'"),
+        ('"a"\nroot ::= "a"', "unexpected .* on line 1"),
+        ('\r\nroot ::= ("a"\nother ::= "b")', r"unclosed '\(' on line 2"),
+        ('root ::= "a")', r"unexpected '\)'"),
+        ('root ::= "a" | *', r"unexpected '\*'"),
+        ('root ::= "a', "unclosed '\"'"),
+        ('root ::= "a" %json {}', "unexpected '%'"),
         (r'root ::= "\q"', "is not the escape of a character"),
         (r"root ::= [\ud800]", "is not the escape of a character"),
     ],
-    ids=["no root", "unknown rule", "too many rules", "too many, on one line", "unknown escape", "half a character"],
 )
 def test_gbnf_refusals(toy, gbnf, reason):
     with pytest.raises(InvalidRequest, match=reason):

@@ -1,67 +1,112 @@
-"""GBNF as Lark. llguidance's converter does the work, once the text is in a form that it reads correctly."""
+"""GBNF as Lark, in linear time. llguidance's own converter takes quadratic time, and misreads some grammars."""
 
 import json
 import re
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 
-from logitsmith.params import limits
+from logitsmith.params.errors import brief
 
-_RENAMED = "-as-given"
+Part = re.Match[str]
+
 _PART = re.compile(
-    r'"(?P<literal>(?:\\.|[^"\\])*+)(?P<quote>")?|\[(?P<members>(?:\\.|[^\]\\])*+)(?P<bracket>\])?'
-    r"|(?P<repeat>[*+?}])(?=\s*+[)#])|#[^\r\n]*|::=|\.|[\w-]+",
+    r"(?:\s|#[^\r\n]*+)++|(?P<defined>[\w-]++)\s*+::=|(?P<name>[\w-]++)"
+    r'|"(?P<literal>(?:\\.|[^"\\])*+)"|\[(?P<members>(?:\\.|[^\]\\])*+)\]'
+    r"|(?P<repeat>[*+?]|\{\s*+[0-9]++\s*+(?:,\s*+[0-9]*+\s*+)?\})|(?P<mark>[()|.])|(?P<stray>.)",
     re.DOTALL,
 )
 _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\?."
 _MEMBER = re.compile(f"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {character: character for character in '"\\[]'}
-_ANYTHING = f"[\\x00-{chr(sys.maxunicode)}]"  # a regex's dot would leave out the newline
+_NEVER = re.compile(r"\{0+(,0+)?\}")  # which Lark refuses
+_OPENINGS = (":", "(", "|")
 
 
 def lark_of(gbnf: str) -> str:
     """Raises ValueError for what is not GBNF.
 
-    The converter joins every rule without recursion into one terminal, except the root, which it calls `start`.
-    Terminals match greedily, so as the root `[a-z]+ "s"` could never end. Under a new root it means what it says.
+    Lark's terminals match greedily, so as two of them `[a-z]+ "s"` could never end. Every rule with no recursion under
+    it therefore becomes one terminal, which in Lark has a name in capitals.
     """
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
-    try:
-        return gbnf_to_lark(f"{_PART.sub(_respelled, gbnf)}\nroot ::= root{_RENAMED}\n")
-    except Exception as error:  # its parser raises plain Exception, and RecursionError
-        raise ValueError(str(error).replace(_RENAMED, "")) from None
-
-
-def check_size(gbnf: str) -> None:
-    """Converting takes quadratic time."""
-    if (rules := sum(part[0] == "::=" for part in _PART.finditer(gbnf))) > limits.MAX_GBNF_RULES:
-        raise ValueError(f"GBNF must have at most {limits.MAX_GBNF_RULES:,} rules, not {rules:,}; Lark may have more")
+    rules = _rules(gbnf)
+    uses = {name: [part["name"] for part in parts if part["name"]] for name, parts in rules.items()}
+    if missing := next((name for used in (["root"], *uses.values()) for name in used if name not in rules), None):
+        raise ValueError(f"there is no rule {brief(missing)}")
+    terminals = _without_recursion(uses)
+    names = {name: f"{'R' if name in terminals else 'r'}{number}" for number, name in enumerate(rules)}
+    lines = (names[name] + _definition(parts, names) for name, parts in rules.items())
+    return "\n".join([f"start: {names['root']}", "ANY: /(?s:.)/", *lines])
 
 
-def _respelled(part: re.Match[str]) -> str:
-    if part["quote"]:
-        return _literal("".join(map(_decoded, re.findall(_CHARACTER, part["literal"], re.DOTALL))))
-    if part["bracket"]:
-        return _class(part["members"])
-    if part["repeat"]:  # or the converter would write `(a+)?` as `a+?`
-        return part[0] + ' ""'
-    return _ANYTHING if part[0] == "." else part[0] + _RENAMED * (part[0] in ("root", "start"))
+def _rules(gbnf: str) -> dict[str, list[Part]]:
+    """Each rule runs to the start of the next."""
+    rules: dict[str, list[Part]] = {}
+    parts: list[Part] | None = None
+    for part in _PART.finditer(gbnf):
+        if part["defined"]:
+            parts = rules[part["defined"]] = []
+        elif part.lastgroup:
+            if parts is None or part["stray"]:
+                raise _unexpected(part)
+            parts.append(part)
+    return rules
 
 
-def _literal(text: str) -> str:
-    """Lark's strings are JSON's, but the converter garbles `\\u00XX`. So most control characters become classes."""
-    pieces = re.split("([\x00-\x08\x0b\x0c\x0e-\x1f\x7f])", text)
-    spelled = [
-        f"[{_member(it)}]" if at % 2 else json.dumps(it, ensure_ascii=False) for at, it in enumerate(pieces) if it
-    ]
-    return spelled[0] if len(spelled) == 1 else f"({' '.join(spelled)})"
+def _without_recursion(uses: Mapping[str, list[str]]) -> set[str]:
+    sorter, found = TopologicalSorter(uses), set[str]()
+    with suppress(CycleError):  # it still gives the rules that lead to no cycle
+        sorter.prepare()
+    while ready := sorter.get_ready():
+        found.update(ready)
+        sorter.done(*ready)
+    return found
+
+
+def _definition(parts: list[Part], names: Mapping[str, str]) -> str:
+    words = [":"]
+    groups: list[tuple[int, Part]] = []  # those that are open, and where in `words`
+    item: int | None = None  # where the last item starts, if it may be repeated
+    for part in parts:
+        if (part["repeat"] and item is None) or (part[0] == ")" and not groups):
+            raise _unexpected(part)
+        if part[0] in ("|", ")") and words[-1] in _OPENINGS:
+            words.append('""')
+        if part[0] == "(":
+            groups.append((len(words), part))
+        if _NEVER.fullmatch(word := _word(part, names)):
+            words[item:], word = [], '""'
+        item = None if part["repeat"] or word in _OPENINGS else groups.pop()[0] if word == ")" else len(words)
+        words.append(word)
+    if groups:
+        raise _unexpected(groups[-1][1])
+    return " ".join(words + ['""'] * (words[-1] in _OPENINGS))
+
+
+def _word(part: Part, names: Mapping[str, str]) -> str:
+    match part.lastgroup:
+        case "name":
+            return names[part[0]]
+        case "literal":
+            characters = re.findall(_CHARACTER, part["literal"], re.DOTALL)
+            return json.dumps("".join(map(_decoded, characters)))
+        case "members":
+            return _class(part["members"])
+    return "ANY" if part[0] == "." else "".join(part[0].split())
+
+
+def _unexpected(part: Part) -> ValueError:
+    line = len(re.split("\r\n?|\n", part.string[: part.start()]))
+    problem = "unclosed" if part[0] in ("(", "[", '"') else "unexpected"
+    return ValueError(f"{problem} {brief(part[0])} on line {line}")
 
 
 def _class(members: str) -> str:
     """It becomes a regex, in which `&&`, `--` and `~~` would be operators."""
     ranges = _MEMBER.findall(members.removeprefix("^"))
     spelled = ("-".join(_member(_decoded(end)) for end in ends if end) for ends in ranges)
-    return "[" + "^" * members.startswith("^") + "".join(spelled) + "]"
+    return "/[" + "^" * members.startswith("^") + "".join(spelled) + "]/"
 
 
 def _member(character: str) -> str:

@@ -38,7 +38,6 @@ def _rules(language: StructuredOutputs) -> str:
 def _as_lark(grammar: str) -> str:
     if _LARK_START.search(grammar):
         return grammar
-    grammar_gbnf.check_size(grammar)
     try:
         return grammar_gbnf.lark_of(grammar)
     except ValueError as error:
@@ -63,6 +62,7 @@ def reason(message: str) -> str:
     """llguidance's message as one short, printable line, without its listing of the grammar."""
     lines = (line for line in map(str.strip, message.splitlines()) if not re.match(r"\d*\s*\||\^+$|<non-verbose", line))
     text = re.sub(r"^at 1\(8\): (failed to compile JSON schema: )?", "", " ".join(filter(None, lines)))
-    text = re.sub(r" Enable '\w+' option.*", "", text)  # advice that only llguidance's own users can take
+    text = re.sub(r" Enable '\w+' option.*| <backtrace>.*", "", text)  # of use only to llguidance's own users
+    text = re.sub(r"^lexer precomputation failed.*", "it is too complex", text)
     text = re.sub(r"^NoExtension(Bias)?$", "no text fits it", text)
     return escaped(text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}")

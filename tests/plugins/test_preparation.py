@@ -1,4 +1,6 @@
+import gc
 import threading
+import weakref
 from concurrent.futures import wait
 
 import numpy as np
@@ -120,6 +122,24 @@ def test_a_failure_is_a_refusal_and_is_not_cached(slow):
         with pytest.raises(InvalidRequest, match=r"processors\.slow: the key is negative"):
             sampler.add("x", params)
     assert slow.calls == [-1, -1] and len(sampler) == 0
+
+
+def test_refused_parameters_are_not_kept_alive(slow, monkeypatch):
+    workers = []
+    monkeypatch.setattr(preparation, "_spawn", lambda work: workers.append(work))
+    sampler, params = loaded([slow]), asking(-1)
+    future = sampler.prepare(params)
+    workers[0]()
+
+    def refused(params):
+        with pytest.raises(InvalidRequest):
+            future.result(0)
+        return weakref.ref(params)
+
+    kept = refused(params)  # the refusal's traceback now holds the parameters
+    params = future = None
+    gc.collect()
+    assert kept() is None
 
 
 def test_the_cache_drops_the_least_recently_used(slow, monkeypatch):

@@ -58,6 +58,8 @@ class Admission:
             if overrides(use.processor, "prepare"):
                 plan.prepared[index] = self.preparer.start(use)
         plans[key] = (weakref.ref(params, lambda _: plans.pop(key, None)), plan)
+        for future in plan.prepared.values():  # a refusal's traceback will hold the parameters, so they would never die
+            future.add_done_callback(lambda done: has_failed(done) and plans.pop(key, None))
         return plan
 
 

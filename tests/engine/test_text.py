@@ -63,3 +63,10 @@ def test_streamed_pieces_join_to_the_trimmed_text(pieces, stops, ignored, includ
 def test_only_what_could_start_a_stop_is_held_back():
     finder = StopStrings(["END", "a long stop string"])
     assert [finder.push(piece)[0] for piece in ("x E", "N", "T", "!")] == ["x ", "", "ENT", "!"]
+
+
+def test_only_the_end_of_a_long_resumed_output_is_searched(monkeypatch):
+    finder, searched = StopStrings(["END"]), []
+    monkeypatch.setattr(finder, "_begins_a_stop", searched.append)
+    assert finder.push("x" * 1000, armed=False) == ("x" * 1000, None)
+    assert max(map(len, searched)) == len("END")

@@ -23,6 +23,7 @@ class StopStrings:
 
     def __init__(self, stops: Iterable[str], *, include: bool = False) -> None:
         self._stops = sorted(stops)
+        self._longest = max(map(len, self._stops), default=0)
         self._include = include
         self._tail = ""  # the longest end of the text that begins some stop string
         self._released = 0  # how much of the tail has been given out
@@ -35,7 +36,8 @@ class StopStrings:
             final = text[self._released : start + len(stop) if self._include else start]
             self._tail, self._released = "", 0
             return final, stop
-        start = next((at for at in range(len(text)) if self._begins_a_stop(text[at:])), len(text))
+        near_the_end = range(max(len(text) - self._longest, 0), len(text))
+        start = next((at for at in near_the_end if self._begins_a_stop(text[at:])), len(text))
         end = len(text) if self._include else max(start, self._released)
         final = text[self._released : end]
         self._tail, self._released = text[start:], end - start

@@ -187,7 +187,7 @@ def test_a_failed_result_is_kept_and_reported_again(run_file):
     assert [result["choices"][0]["finish_reason"] for result in results()] == ["error"]
 
 
-@pytest.mark.parametrize("content", ["my notes", LINES[0], LINES[0] + "\n"])
+@pytest.mark.parametrize("content", ["my notes", LINES[0], LINES[0] + "\n", '{"line": 1}', '{"line": 1}\r{"li'])
 def test_a_file_that_is_not_results_is_left_alone(run_file, content):
     Path("out.jsonl").write_bytes(content.encode())
     status, (line,) = run_file(LINES)

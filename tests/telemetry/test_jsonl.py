@@ -54,6 +54,13 @@ def test_a_later_run_is_appended_after_a_line_that_a_crash_cut_short(lines, path
     assert "line 3 was cut short" in caplog.text
 
 
+@pytest.mark.parametrize("ending", ["\n", ""], ids=["a later process", "one that had the file open"])
+def test_a_line_may_be_cut_short_anywhere(lines, path, ending):
+    whole = json.dumps(json.loads(lines[0]) | {"req_id": '}\\"{"version": {'})
+    path.write_text("".join(whole[:kept] + ending + lines[0] + "\n" for kept in range(len(whole))))
+    assert [(trace.req_id, len(trace)) for trace in read_jsonl(path)] == [("é", 1)]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "problem"),
     [
@@ -79,6 +86,13 @@ def test_another_kind_of_file_is_not_appended_to(path, text):
     with pytest.raises(ValueError, match="holds something other than telemetry"):
         JsonLinesSink(path)
     assert path.read_text() == text
+
+
+@pytest.mark.parametrize("kept", [5, 12, 70])
+def test_a_file_whose_first_line_was_cut_short_is_appended_to(lines, path, make_sampler, kept):
+    path.write_text(lines[0][:kept])
+    assert run(make_sampler(JsonLinesSink(path)), 2) == 0
+    assert [len(trace) for trace in read_jsonl(path)] == [2]
 
 
 def test_a_write_that_fails_part_way_is_made_again(make_sampler, path):

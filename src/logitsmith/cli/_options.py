@@ -1,6 +1,5 @@
 """The options of every command that loads a model."""
 
-import os
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -81,6 +80,4 @@ def load_llm(model: str, *, processors: list[str] | None = None, **options: Any)
     logging.set_verbosity_error()
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
-    if processors and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # so that `--processor mine:Class` finds ./mine.py
     return LLM(model, processors=processors or (), **options)

@@ -1,4 +1,4 @@
-"""Reading a JSON Lines file of requests."""
+"""Reading requests: a JSON Lines file of them, and the JSON that flags take."""
 
 import hashlib
 import json
@@ -10,9 +10,7 @@ from typing import Any
 
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
-from logitsmith.params.json_forms import PROMPT_KEYS
-
-_UNDECODED = re.compile("[\udc80-\udcff]")
+from logitsmith.params.json_forms import PROMPT_KEYS, UNDECODED
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +54,15 @@ def read_requests(data: bytes, defaults: Mapping[str, Any], model: str) -> Itera
         yield RequestLine(number, fields, f"{digest}-{seen[digest]}")
 
 
-def parse_object(text: str) -> dict[str, Any]:
+def parse_option(text: str, flag: str) -> dict[str, Any]:
+    """The JSON object given with a flag, read as a line of a file is."""
+    try:
+        return _parse_object(text)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{flag}: {error}") from None
+
+
+def _parse_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text, object_pairs_hook=_without_repeats)
     except InvalidRequest:
@@ -87,9 +93,9 @@ def _is_array(text: str) -> bool:
 
 
 def _parse(line: str) -> dict[str, Any]:
-    if bad := _UNDECODED.search(line):
+    if bad := UNDECODED.search(line):
         raise InvalidRequest(f"not valid UTF-8 at column {bad.start() + 1}; save the file as UTF-8")
-    fields = parse_object(line)
+    fields = _parse_object(line)
     if type(fields.get("id")) not in (str, int, type(None)):
         raise refusal("id", fields["id"], "must be text or a whole number")
     return fields

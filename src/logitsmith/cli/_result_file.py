@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from logitsmith.params import SamplingParams
-from logitsmith.params.json_forms import STATS, finite_or_none
+from logitsmith.params.json_forms import STATS, finite_or_none, is_cut_short
 
 if TYPE_CHECKING:
     from logitsmith.contracts import TokenDetail
     from logitsmith.engine import Choice, Result
 
-_RECORD_START = b'{"line": '
+_OPENING = '{"line": '
 
 
 def result_json(result: "Result", params: SamplingParams) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def recover(path: Path) -> dict[str, bool]:
                 done[entry[0]] = entry[1]
                 if not line.endswith(b"\n"):
                     file.write(b"\n")
-            elif not line.endswith(b"\n") and _RECORD_START.startswith(line[: len(_RECORD_START)]):
+            elif not line.endswith(b"\n") and is_cut_short(line.decode(errors="replace"), _OPENING):
                 file.truncate(file.tell() - len(line))
             elif line.strip():
                 raise ValueError(f"{path}: line {number} is not a result of this command; choose another --output")

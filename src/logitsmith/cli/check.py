@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from logitsmith.cli._request_file import parse_option
 from logitsmith.cli._terminal import printable, report
 from logitsmith.params import SamplingParams
-from logitsmith.params.types import parse_json
 
 _CANNOT_CHECK = 2
 _IDLE = (
@@ -45,8 +45,8 @@ def command(
     try:
         result = check_processor(
             processor,
-            [_object(text, "--config") for text in config or ()],
-            params=SamplingParams(**_object(params, "--params")) if params else (),
+            [parse_option(text, "--config") for text in config or ()],
+            params=() if params is None else SamplingParams(**parse_option(params, "--params")),
             tokenizer=_tokenizer(tokenizer) if tokenizer else None,
             vocab_size=vocab_size,
             eos_token_ids=eos or None,
@@ -65,16 +65,6 @@ def command(
     print(f"Passed: {result.rows:,} rows equal their solo runs, and the processor changed {result.changed:,} of them.")
     if not result.changed:
         report(_IDLE)
-
-
-def _object(text: str, option: str) -> dict[str, Any]:
-    try:
-        value = parse_json(text)
-    except ValueError as error:
-        raise ValueError(f"{option} {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{option} must be a JSON object")
-    return value
 
 
 def _favoured(text: str) -> str | list[int]:

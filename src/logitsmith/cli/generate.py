@@ -12,7 +12,7 @@ import typer
 
 from logitsmith.cli import _options as options
 from logitsmith.cli._options import sampling
-from logitsmith.cli._request_file import parse_object, read_requests
+from logitsmith.cli._request_file import parse_option, read_requests
 from logitsmith.cli._result_file import result_json
 from logitsmith.cli._terminal import printable, report, write_json
 from logitsmith.params import InvalidRequest, SamplingParams, defaults
@@ -90,10 +90,7 @@ def command(
 
 
 def _sampling_fields(params: str, flags: dict[str, Any]) -> dict[str, Any]:
-    try:
-        fields = parse_object(params)
-    except InvalidRequest as error:
-        raise InvalidRequest(f"--params: {error}") from None
+    fields = parse_option(params, "--params")
     given = {name: value for name, value in flags.items() if value not in (None, (), [])}
     return fields | {name: given[name] for name in SamplingParams.model_fields if name in given}
 

@@ -14,13 +14,13 @@ from typing import Any, TextIO
 import numpy as np
 
 from logitsmith.params.errors import brief
-from logitsmith.params.json_forms import STATS, finite_or_none
+from logitsmith.params.json_forms import STATS, UNDECODED, finite_or_none, is_cut_short
 from logitsmith.telemetry.log import logger
 from logitsmith.telemetry.records import UNKNOWN, Trace, Update, trace_of
 
 VERSION = 1
 _OPENING = '{"version": '
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_BEFORE_RECORD = re.compile(f"(?={re.escape(_OPENING)})")  # no JSON string can hold the opening
 
 
 class JsonLinesSink:
@@ -49,12 +49,13 @@ def read_jsonl(path: str | os.PathLike[str]) -> list[Trace]:
     runs: dict[tuple[str, str, int], _Run] = {}
     with _open_text(Path(path)) as file:
         for number, line in enumerate(file, start=1):
-            try:
-                _read_line(line.strip().strip("\ufeff\x1a"), runs)
-            except _CutShort:
-                logger.warning("%s: line %d was cut short, and is skipped", path, number)
-            except ValueError as error:
-                raise ValueError(f"{path}: line {number} {error}") from None
+            for text in _records(line):
+                try:
+                    _read_record(text, runs)
+                except _CutShort:
+                    logger.warning("%s: line %d was cut short, and is skipped", path, number)
+                except ValueError as error:
+                    raise ValueError(f"{path}: line {number} {error}") from None
     return [trace_of(req_id, choice, run.start, np.array(run.rows)) for (_, req_id, choice), run in runs.items()]
 
 
@@ -86,12 +87,15 @@ def _lines(update: Update) -> Iterator[str]:
         yield json.dumps({**names, "position": position, "token_id": None if token < 0 else token, **values}) + "\n"
 
 
-def _read_line(line: str, runs: dict[tuple[str, str, int], _Run]) -> None:
-    if not line:
-        return
-    if not line.isascii() and _UNDECODED.search(line):
+def _records(line: str) -> list[str]:
+    """One, unless a process was cut short and another, which had the file open already, wrote straight after it."""
+    return [text for part in _BEFORE_RECORD.split(line) if (text := part.strip().strip("\ufeff\x1a"))]
+
+
+def _read_record(text: str, runs: dict[tuple[str, str, int], _Run]) -> None:
+    if not text.isascii() and UNDECODED.search(text):
         raise ValueError("is not valid UTF-8")
-    record = _parse(line)
+    record = _parse(text)
     identity = _field(record, "run", str), _field(record, "req_id", str), _field(record, "choice", int)
     position = _field(record, "position", int)
     run = runs.setdefault(identity, _Run(position))
@@ -101,11 +105,11 @@ def _read_line(line: str, runs: dict[tuple[str, str, int], _Run]) -> None:
         run.rows.append((_field(record, "token_id", int, UNKNOWN), *stats))
 
 
-def _parse(line: str) -> dict[str, Any]:
+def _parse(text: str) -> dict[str, Any]:
     try:
-        record = json.loads(line)
+        record = json.loads(text)
     except (ValueError, RecursionError):
-        if _OPENING.startswith(line[: len(_OPENING)]) and not line.endswith("}"):
+        if is_cut_short(text, _OPENING):
             raise _CutShort from None
         raise ValueError("is not valid JSON") from None
     if not isinstance(record, dict) or "version" not in record:
@@ -151,17 +155,18 @@ def _check_existing(path: Path) -> bool:
     if not path.is_file() or not path.stat().st_size:
         return False
     with path.open("rb") as file:
-        if not _is_ours(file.read(2**16).decode("utf-8-sig", "replace").strip().partition("\n")[0].strip()):
+        first_line = file.read(2**16).decode("utf-8-sig", "replace").strip().partition("\n")[0]
+        if not all(map(_is_ours, _records(first_line)[:1])):
             raise ValueError(f"{path}: holds something other than telemetry in UTF-8; choose another file")
         file.seek(-1, os.SEEK_END)
         return file.read() != b"\n"
 
 
-def _is_ours(first_line: str) -> bool:
+def _is_ours(text: str) -> bool:
     try:
-        _read_line(first_line, {})
+        _read_record(text, {})
     except _CutShort:
-        return first_line.startswith(_OPENING)
+        return text != "{"  # which starts any indented JSON
     except ValueError:
         return False
     return True

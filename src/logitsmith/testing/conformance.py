@@ -56,6 +56,8 @@ def check_processor(
     """
     if processor is None and not params:
         raise TypeError("give a processor, or `params` that turn a built-in one on")
+    if processor is None and config:
+        raise ValueError("a config needs a processor; a built-in one takes its settings from the parameters")
     if schedules < 1:
         raise ValueError(f"schedules must be at least 1, got {schedules}")
     configs = [config] if isinstance(config, Mapping) else list(config or [{}])

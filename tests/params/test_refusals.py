@@ -80,6 +80,8 @@ def test_each_limit_is_where_it_is_said_to_be(name, make, limit):
 def test_a_refusal_gives_the_field_the_rule_and_the_value():
     with pytest.raises(ValueError, match=r"^top_p: must be less than or equal to 1, got 1.5$"):
         SamplingParams(top_p=1.5)
+    with pytest.raises(InvalidRequest, match=r"^thinking_end\[1\]: must be 1 to 1,024 characters or token ids, got"):
+        SamplingParams(thinking_end=["a", [-1]])
     with pytest.raises(InvalidRequest, match=r"^min_tokens: must be at most max_tokens \(2\), got 3$"):
         SamplingParams(min_tokens=3, max_tokens=2)
 

@@ -37,7 +37,7 @@ def first_line(error: Exception) -> str:
 
 def refusal(field: str, value: Any, allowed: str) -> InvalidRequest:
     """For example `refusal("top_p", 2, "must be at most 1")`."""
-    return InvalidRequest(f"{field}: {allowed}, got {brief(value)}", field.split(".")[0].split("[")[0])
+    return InvalidRequest(f"{field}: {allowed}, got {brief(value)}", field.split(".")[0].split("[")[0] or None)
 
 
 def from_validation_error(error: pydantic.ValidationError, prefix: str = "") -> InvalidRequest:

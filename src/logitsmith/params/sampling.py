@@ -23,6 +23,7 @@ from logitsmith.params.types import (
     NonNegative,
     Penalty,
     Phrase,
+    TextOrTokens,
     TokenIds,
     TokenPhrase,
     parse_json,
@@ -108,13 +109,13 @@ class SamplingParams(pydantic.BaseModel):
     thinking_token_budget: Count | None = _parameter(
         None, "processors", "Force thinking to end once all its blocks together hold this many tokens."
     )
-    thinking_start: Phrase | TokenPhrase | None = _parameter(
+    thinking_start: TextOrTokens | None = _parameter(
         None, "processors", "The marker that opens a thinking block, as text or token ids; by default `<think>`."
     )
     thinking_end: (
-        Annotated[tuple[Phrase | TokenPhrase, ...], Field(min_length=1, max_length=limits.MAX_MARKERS), LISTED] | None
+        Annotated[tuple[TextOrTokens, ...], Field(min_length=1, max_length=limits.MAX_MARKERS), LISTED] | None
     ) = _parameter(None, "processors", "Markers that end a block, of which the first is forced; by default `</think>`.")
-    thinking_closing_phrase: Phrase | TokenPhrase | None = _parameter(
+    thinking_closing_phrase: TextOrTokens | None = _parameter(
         None, "processors", "Forced before the end marker when the budget runs out."
     )
     structured_outputs_after_thinking: bool = _parameter(

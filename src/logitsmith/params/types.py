@@ -1,10 +1,10 @@
 """Field types shared by the request models."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NoReturn
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, WrapValidator
 
 from logitsmith.params import limits
 
@@ -33,6 +33,14 @@ def _bias_key(value: Any) -> Any:
     if not (value.isascii() and value.isdigit()):
         raise ValueError("keys must be token ids, as integers or strings of digits")
     return value
+
+
+def _either_form(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """One complaint for both forms. pydantic's first would be that a list is not a string."""
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(f"must be 1 to {limits.MAX_PHRASE_LENGTH:,} characters or token ids") from None
 
 
 def listed(value: Any) -> Any:
@@ -107,6 +115,7 @@ AllowList = Annotated[
 ]
 Phrase = Annotated[str, Field(min_length=1, max_length=limits.MAX_PHRASE_LENGTH)]
 TokenPhrase = Annotated[tuple[TokenId, ...], Field(min_length=1, max_length=limits.MAX_PHRASE_LENGTH), LISTED]
+TextOrTokens = Annotated[Phrase | TokenPhrase, WrapValidator(_either_form)]
 
 Biases = Annotated[
     dict[

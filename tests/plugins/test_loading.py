@@ -101,7 +101,7 @@ def test_no_error_quotes_a_setting(query):
     assert "hunter2" not in str(caught.value) and caught.value.__cause__ is None
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("ending", ["", "\n", "\r\n"])
 def test_a_key_is_the_same_from_the_environment_and_from_any_file(encoding, ending, folder, monkeypatch):
     monkeypatch.setenv("KEY", "clé&1")

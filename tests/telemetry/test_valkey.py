@@ -137,11 +137,14 @@ def test_a_password_is_used_and_never_logged(tmp_path, make_sampler, caplog):
     assert "-word" not in caplog.text
 
 
-@pytest.mark.parametrize("url", ["127.0.0.1:1", "valkey://:pass/word@127.0.0.1:1", "redis://127.0.0.1:1?sokcet=1"])
+@pytest.mark.parametrize(
+    "url",
+    ["127.0.0.1:1", "redis://127.0.0.1:1?sokcet=1", *(f"valkey://:{key}@127.0.0.1:1" for key in ("xyz/a", "[xyz]"))],
+)
 def test_a_bad_url_is_refused_at_once(url):
     with pytest.raises(ValueError, match="the Valkey URL must look like") as refused:
         ValkeySink(url)
-    assert "pass" not in str(refused.value)
+    assert "xyz" not in str(refused.value)
 
 
 def test_the_reader_names_a_list_of_something_else(valkey):

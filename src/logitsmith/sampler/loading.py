@@ -1,8 +1,8 @@
 """Finds processor classes: from an operator's strings, and from the entry points of installed packages."""
 
-import codecs
 import importlib
 import importlib.util
+import json
 import os
 import sys
 from collections.abc import Iterable
@@ -134,5 +134,4 @@ def _value(text: str) -> Any:
 def _text_of(path: Path) -> str:
     """The same text however an editor or a shell saved it: a stray byte-order mark would silently change a key."""
     data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    return data.decode(encoding).replace("\r\n", "\n").rstrip("\n")
+    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").rstrip("\n")

@@ -117,7 +117,7 @@ def _client(url: str) -> "Valkey":
         pool = pools.from_url(url, socket_timeout=_SOCKET_SECONDS)
         pool.connection_class(**pool.connection_kwargs)  # finds an unknown option now, without connecting
     except (ValueError, TypeError, valkey.ValkeyError) as error:
-        # The message about a bad port would quote a password that has an unescaped `/` or `#` in it.
-        cause = "the port must be a number" if str(error).startswith("Port") else error
+        # The parser's message may quote part of a password, which it has taken for a port, an address or an option.
+        cause = "check its port and options, and percent-encode its password" if "@" in url else error
         raise ValueError(f"the Valkey URL must look like valkey://HOST:6379/0: {cause}") from None
     return valkey.Valkey(connection_pool=pool)

@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from logitsmith.params.errors import brief
+from logitsmith.processors.grammar_runs import check_regex
 
 _DATA = {"const", "enum"}
 _ANNOTATIONS = {"default", "examples", "example", "discriminator"}
@@ -41,6 +42,7 @@ def _checked(node: Any) -> Any:
     if "x-guidance" in node:
         raise ValueError("a schema must not set x-guidance, which could loosen it")
     _check_min_properties(node)
+    _check_patterns(node)
     checked = {key: _checked_value(key, value) for key, value in node.items() if not _is_idle(key, value)}
     return checked | _past_whole_number(checked, *_LOWER_BOUNDS, 1) | _past_whole_number(checked, *_UPPER_BOUNDS, -1)
 
@@ -86,6 +88,13 @@ def _exact(keyword: str, data: Any) -> Any:
     for item in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
         _exact(keyword, item)
     return data
+
+
+def _check_patterns(schema: dict[str, Any]) -> None:
+    keys = schema.get("patternProperties")
+    for pattern in (schema.get("pattern"), *(keys if isinstance(keys, dict) else ())):
+        if isinstance(pattern, str):
+            check_regex(pattern)
 
 
 def _check_min_properties(schema: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ import re
 
 from logitsmith.params.errors import escaped
 from logitsmith.params.structured import StructuredOutputs
-from logitsmith.processors import grammar_gbnf
+from logitsmith.processors import grammar_gbnf, grammar_runs
 from logitsmith.processors.grammar_schema import schema_text
 
 # Where only one text can follow, llguidance would allow just its usual tokens. Another mask may forbid those.
@@ -27,11 +27,13 @@ def _rules(language: StructuredOutputs) -> str:
     import llguidance
 
     if language.regex is not None:
+        grammar_runs.check_regex(language.regex)
         return f"start: /{llguidance.regex_to_lark(language.regex, 'dw')}/"
     if language.choice is not None:  # as one terminal, which the lexer handles at any size
         return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, language.choice))
     if language.grammar is not None:
-        return _checked_lark(_as_lark(language.grammar))
+        grammar_runs.check_lark(lark := _checked_lark(_as_lark(language.grammar)))
+        return lark
     return "start: %json " + schema_text({"type": "object"} if language.json_object else language.json_schema)
 
 

@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -92,3 +94,11 @@ def test_exempt_ids_must_be_in_the_vocabulary(size):
         sampler.add("a", SamplingParams(no_repeat_ngram_size=size, no_repeat_ngram_exempt_ids=[1, SIZE]))
     assert refused.value.field == "no_repeat_ngram_exempt_ids"
     assert "a" not in sampler
+
+
+@pytest.mark.parametrize("fields", [{"no_repeat_ngram_size": 2}, {"dry_multiplier": 1}])
+def test_the_kernels_compile_outside_the_deadline_for_preparation(fields, monkeypatch):
+    sampler, threads = Sampler(4), []
+    monkeypatch.setattr("importlib.import_module", lambda name: threads.append(threading.current_thread()))
+    sampler.prepare(SamplingParams(**fields)).result()
+    assert threads == [threading.current_thread()]

@@ -40,6 +40,7 @@ class Dry(Processor):
         window = limits.MAX_COUNT if params.dry_penalty_last_n == -1 else params.dry_penalty_last_n
         if params.dry_multiplier == 0 or window <= params.dry_allowed_length:
             return None
+        importlib.import_module("logitsmith.kernels.repeats")  # may compile, which must not count against a deadline
         return {
             "breakers": params.dry_sequence_breakers,
             "multiplier": params.dry_multiplier,
@@ -52,7 +53,6 @@ class Dry(Processor):
     def prepare(cls, config: Config, vocabulary: Vocabulary) -> Breakers:
         if config.breakers and vocabulary.tokenizer is None:
             raise refusal("dry_sequence_breakers", config.breakers, "needs a tokenizer, and the sampler was given none")
-        importlib.import_module("logitsmith.kernels.repeats")  # compiles on first use, so not in the step loop
         default = () if vocabulary.tokenizer is None else DEFAULT_BREAKERS
         return shared_breakers(default if config.breakers is None else config.breakers, vocabulary)
 

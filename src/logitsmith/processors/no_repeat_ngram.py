@@ -26,13 +26,13 @@ class NoRepeatNgram(Processor):
         window = limits.MAX_COUNT if params.no_repeat_ngram_window is None else params.no_repeat_ngram_window
         if not 0 < params.no_repeat_ngram_size <= window:
             return None
+        importlib.import_module("logitsmith.kernels.repeats")  # may compile, which must not count against a deadline
         return {"size": params.no_repeat_ngram_size, "window": window, "exempt_ids": params.no_repeat_ngram_exempt_ids}
 
     @classmethod
     def prepare(cls, config: Config, vocabulary: Vocabulary) -> bitmask.Mask:
         if (largest := max(config.exempt_ids, default=0)) >= vocabulary.size:
             raise refusal("no_repeat_ngram_exempt_ids", largest, f"must be token ids from 0 to {vocabulary.size - 1}")
-        importlib.import_module("logitsmith.kernels.repeats")  # compiles on first use, so not in the step loop
         return bitmask.from_ids(list(config.exempt_ids), vocabulary.size)
 
     def __init__(self) -> None:

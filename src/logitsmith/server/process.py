@@ -37,7 +37,7 @@ class Server(uvicorn.Server):
         self, engine: Engine, *, model: str, capacity: int, api_key: str | None, drain_seconds: int, access_log: bool
     ) -> None:
         engine.sampler.vocabulary.preload()
-        importlib.import_module("logitsmith.kernels.repeats")  # compiles now, and not within a request's deadline
+        importlib.import_module("logitsmith.kernels.repeats")  # compiles now, and not while a request waits
         probe(engine)
         self._loop = EngineLoop(engine, capacity)
         self._drain_seconds = drain_seconds

@@ -90,7 +90,7 @@ class Core:
         self._device, self._backend = device, settings.backend
         if device.type == "cpu":
             self.warm_up(torch.float32)
-        importlib.import_module("logitsmith.kernels.repeats")  # compiles now, and not within a request's deadline
+        importlib.import_module("logitsmith.kernels.repeats")  # compiles now, and not while a request waits
         self._announce(settings)
 
     def _announce(self, settings: Settings) -> None:

@@ -1,6 +1,5 @@
 """Refuses bad requests in vLLM's front end, the one place where an error reaches the client."""
 
-import importlib
 import weakref
 from functools import cached_property
 from typing import Any
@@ -53,6 +52,5 @@ class _Door:
 
     @cached_property
     def _admission(self) -> Admission:
-        importlib.import_module("logitsmith.kernels.repeats")  # loads now, and not within a preparation's deadline
         vocabulary = Vocabulary(facts.vocab_size(self._config), **facts.vocabulary_options(self._config))
         return Admission(vocabulary, self._translator.registry, None)

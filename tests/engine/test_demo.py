@@ -6,9 +6,9 @@ import pytest
 import logitsmith
 
 
-@pytest.mark.parametrize("terminal", ["0", "1"])
+@pytest.mark.parametrize("terminal", [False, True])
 def test_the_demo_runs_its_settings_in_one_batch(terminal, llm, monkeypatch, capsys):
-    monkeypatch.setenv("TTY_COMPATIBLE", terminal)
+    monkeypatch.setattr("rich.console.Console.is_terminal", terminal)
     monkeypatch.setattr(logitsmith, "LLM", lambda name: llm, raising=False)
     sizes, step = [], llm._engine.sampler.step
     monkeypatch.setattr(llm._engine.sampler, "step", lambda logits, ids: sizes.append(len(ids)) or step(logits, ids))
@@ -16,4 +16,4 @@ def test_the_demo_runs_its_settings_in_one_batch(terminal, llm, monkeypatch, cap
     printed = capsys.readouterr().out
     assert max(sizes) == 6
     assert f"6 requests in one batch: {sum(sizes) - 1} tokens" in printed
-    assert ("\x1b" in printed) == (terminal == "1")
+    assert ("\x1b" in printed) == terminal

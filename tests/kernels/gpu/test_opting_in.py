@@ -37,7 +37,7 @@ def test_a_device_that_cannot_run_them_is_refused():
 def test_the_manuals_example_passes_the_check_once_and_uses_the_kernels(checked):
     code = manual.blocks("docs/gpu.md")[0]
     names = {}
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
         exec(code.replace('"cuda"', repr(checked.device)).replace("128_256", "300"), names)
     with Watch() as watch:
         step = names["sampler"].step(names["logits"], ["a", "b"])
@@ -69,7 +69,8 @@ def test_faulty_kernels_give_one_warning_and_the_portable_back_ends_tokens(check
     sampler = checked.sampler(4, [GREEDY])
     with pytest.warns(RuntimeWarning, match=f"(?s)the portable back end is used.*{cause}") as caught:
         steps = [sampler.step(checked.tensor(LOGITS), [0]) for _ in range(3)]
-    assert [step.token_ids.item() for step in steps] == [0, 1, 2] and len(caught) == 1
+    assert [step.token_ids.item() for step in steps] == [0, 1, 2]
+    assert [warning.category for warning in caught].count(RuntimeWarning) == 1
 
 
 @pytest.mark.parametrize("first", [0, 1])

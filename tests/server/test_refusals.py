@@ -4,13 +4,12 @@ import http.client
 import json
 
 import openai
-import pydantic
 import pytest
 
 from logitsmith.params import InvalidRequest, limits
-from logitsmith.params.types import Biases
 from logitsmith.server.protocol import CompletionRequest
 from tests.engine.tiny import CONTEXT, VOCAB
+from tests.params.test_bulk import UNKNOWN, errors_behind
 from tests.server.live import events
 from tests.server.replies import only
 
@@ -159,19 +158,8 @@ def test_a_request_that_fails_midway(server):
         server.chat(n=3, **dead_end)
 
 
-def test_a_long_bad_logit_bias_is_refused_at_its_first_fault():
-    """Building an error for each entry would hold the GIL, and every stream, for seconds."""
-    with pytest.raises(pydantic.ValidationError) as raised:
-        pydantic.TypeAdapter(Biases).validate_python(dict.fromkeys(range(100), "x"))
-    assert raised.value.error_count() == 1
-
-
 @pytest.mark.parametrize("parent", [None, "stream_options", "structured_outputs"])
 def test_many_unknown_fields_are_refused_at_the_first(parent):
-    unknown = {f"k{at}": 0 for at in range(100)}
     with pytest.raises(InvalidRequest, match="k0: unknown field") as raised:
-        CompletionRequest.parse({"prompt": "a"} | ({parent: unknown} if parent else unknown))
-    cause = raised.value
-    while not isinstance(cause, pydantic.ValidationError):
-        cause = cause.__context__
-    assert cause.error_count() == 1
+        CompletionRequest.parse({"prompt": "a"} | ({parent: UNKNOWN} if parent else UNKNOWN))
+    assert errors_behind(raised.value) == 1

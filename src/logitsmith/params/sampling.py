@@ -7,10 +7,10 @@ import pydantic
 from pydantic import Field
 
 from logitsmith.params import limits
+from logitsmith.params.bulk import Items, pared
 from logitsmith.params.errors import brief, from_validation_error, refusal
 from logitsmith.params.structured import StructuredOutputs
 from logitsmith.params.types import (
-    LISTED,
     NUMERIC,
     AllowList,
     Biases,
@@ -48,7 +48,7 @@ class SamplingParams(pydantic.BaseModel):
         1, "engine", "Number of independent completions of the prompt."
     )
     max_tokens: Count | None = _parameter(None, "engine", "Most tokens to generate; by default, up to the context.")
-    stop: Annotated[tuple[Phrase, ...], Field(max_length=limits.MAX_STOP_STRINGS), LISTED] = _parameter(
+    stop: Annotated[tuple[Phrase, ...], Items(most=limits.MAX_STOP_STRINGS)] = _parameter(
         (), "engine", "End the output at the first of these strings."
     )
     stop_token_ids: TokenIds = _parameter((), "engine", "End the output at any of these tokens.")
@@ -57,13 +57,13 @@ class SamplingParams(pydantic.BaseModel):
     include_stop_str_in_output: bool = _parameter(False, "engine", "Keep the stop string or token in the text.")
 
     allowed_token_ids: AllowList | None = _parameter(None, "masks", "Allow only these tokens, as for class labels.")
-    bad_words: Annotated[tuple[Phrase, ...], Field(max_length=limits.MAX_BAD_WORDS), LISTED] = _parameter(
+    bad_words: Annotated[tuple[Phrase, ...], Items(most=limits.MAX_BAD_WORDS)] = _parameter(
         (), "masks", "Forbid these words as the tokenizer spells them, bare and after a space."
     )
-    bad_words_ids: Annotated[tuple[TokenPhrase, ...], Field(max_length=limits.MAX_BAD_WORDS), LISTED] = _parameter(
+    bad_words_ids: Annotated[tuple[TokenPhrase, ...], Items(most=limits.MAX_BAD_WORDS)] = _parameter(
         (), "masks", "Forbid these token sequences."
     )
-    banned_phrases: Annotated[tuple[Phrase, ...], Field(max_length=limits.MAX_BANNED_PHRASES), LISTED] = _parameter(
+    banned_phrases: Annotated[tuple[Phrase, ...], Items(most=limits.MAX_BANNED_PHRASES)] = _parameter(
         (), "masks", "Forbid these strings in the text, however they are tokenised."
     )
     banned_phrases_ignore_case: bool = _parameter(False, "masks", "Match `banned_phrases` in any letter case.")
@@ -102,8 +102,8 @@ class SamplingParams(pydantic.BaseModel):
     dry_penalty_last_n: Annotated[int, Field(ge=-1, le=limits.MAX_COUNT), NUMERIC] = _parameter(
         -1, "penalties", "Look for repeats in this many recent tokens; -1 is all of them."
     )
-    dry_sequence_breakers: Annotated[tuple[Phrase, ...], Field(max_length=limits.MAX_MARKERS), LISTED] | None = (
-        _parameter(None, "penalties", 'Strings that a repeat cannot span; by default newline, `:`, `"` and `*`.')
+    dry_sequence_breakers: Annotated[tuple[Phrase, ...], Items(most=limits.MAX_MARKERS)] | None = _parameter(
+        None, "penalties", 'Strings that a repeat cannot span; by default newline, `:`, `"` and `*`.'
     )
 
     thinking_token_budget: Count | None = _parameter(
@@ -112,9 +112,9 @@ class SamplingParams(pydantic.BaseModel):
     thinking_start: TextOrTokens | None = _parameter(
         None, "processors", "The marker that opens a thinking block, as text or token ids; by default `<think>`."
     )
-    thinking_end: (
-        Annotated[tuple[TextOrTokens, ...], Field(min_length=1, max_length=limits.MAX_MARKERS), LISTED] | None
-    ) = _parameter(None, "processors", "Markers that end a block, of which the first is forced; by default `</think>`.")
+    thinking_end: Annotated[tuple[TextOrTokens, ...], Items(least=1, most=limits.MAX_MARKERS)] | None = _parameter(
+        None, "processors", "Markers that end a block, of which the first is forced; by default `</think>`."
+    )
     thinking_closing_phrase: TextOrTokens | None = _parameter(
         None, "processors", "Forced before the end marker when the budget runs out."
     )
@@ -167,8 +167,9 @@ class SamplingParams(pydantic.BaseModel):
     stats: bool = _parameter(False, "observe", "Report each token's logit, entropy and log-normalisers.")
 
     def __init__(self, /, **fields: Any) -> None:
+        given = {name: value for name, value in pared(fields, type(self)).items() if _is_given(name, value)}
         try:
-            super().__init__(**_unnest({name: value for name, value in fields.items() if _is_given(name, value)}))
+            super().__init__(**pared(_unnest(given), type(self)))
         except pydantic.ValidationError as error:
             raise from_validation_error(error) from None
 

@@ -17,7 +17,9 @@ class StructuredOutputs(pydantic.BaseModel):
     json_schema: dict[str, Any] | None = Field(None, alias="json", description="A JSON schema; `{}` is any value.")
     json_object: Literal[True] | None = Field(None, description="Any JSON object.")
     regex: Annotated[str, Field(min_length=1)] | None = Field(None, description="A regular expression.")
-    choice: Annotated[tuple[str, ...], Field(min_length=1)] | None = Field(None, description="One of these strings.")
+    choice: Annotated[tuple[str, ...], Field(min_length=1, fail_fast=True)] | None = Field(
+        None, description="One of these strings."
+    )
     grammar: Annotated[str, Field(min_length=1)] | None = Field(None, description="A Lark or GBNF grammar.")
 
     @pydantic.field_validator("*", mode="before")

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NoReturn
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, WrapValidator
 
 from logitsmith.params import limits
+from logitsmith.params.bulk import Items
 
 
 class FrozenDict(dict[Any, Any]):
@@ -43,20 +44,13 @@ def _either_form(value: Any, validate: Callable[[Any], Any]) -> Any:
         raise ValueError(f"must be 1 to {limits.MAX_PHRASE_LENGTH:,} characters or token ids") from None
 
 
-def listed(value: Any) -> Any:
-    """Read a lone string as a list of one, and an array as its items."""
-    if isinstance(value, str):
-        return (value,)
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 def plain_json(value: Any, max_bytes: int) -> Any:
     """A private copy of `value` as strict JSON data, within the limits on size and depth."""
     level, count = [value], 0
     for _ in range(limits.MAX_JSON_DEPTH + 1):
         level = [child for node in level for child in _children(node)]
         count += len(level)
-        if not level or count > max_bytes:
+        if not level or 2 * count > max_bytes:  # each item takes a character, and a comma or a bracket
             break
     else:
         raise ValueError(f"must be nested at most {limits.MAX_JSON_DEPTH} deep")
@@ -98,7 +92,6 @@ def _as_data(value: Any) -> Any:
 
 # Constraints come before validators in each `Annotated`, so that they reach the JSON schema.
 NUMERIC = BeforeValidator(_not_text_or_flag)
-LISTED = BeforeValidator(listed)
 
 Count = Annotated[int, Field(ge=0, le=limits.MAX_COUNT), NUMERIC]
 TokenId = Count
@@ -109,12 +102,10 @@ Cutoff = Annotated[float, Field(ge=0, lt=1), NUMERIC]
 Penalty = Annotated[float, Field(ge=-2, le=2), NUMERIC]
 Logprobs = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS), NUMERIC]
 
-TokenIds = Annotated[tuple[TokenId, ...], Field(max_length=limits.MAX_TOKEN_LIST, fail_fast=True), LISTED]
-AllowList = Annotated[
-    tuple[TokenId, ...], Field(min_length=1, max_length=limits.MAX_TOKEN_LIST, fail_fast=True), LISTED
-]
+TokenIds = Annotated[tuple[TokenId, ...], Items(most=limits.MAX_TOKEN_LIST)]
+AllowList = Annotated[tuple[TokenId, ...], Items(least=1, most=limits.MAX_TOKEN_LIST)]
 Phrase = Annotated[str, Field(min_length=1, max_length=limits.MAX_PHRASE_LENGTH)]
-TokenPhrase = Annotated[tuple[TokenId, ...], Field(min_length=1, max_length=limits.MAX_PHRASE_LENGTH), LISTED]
+TokenPhrase = Annotated[tuple[TokenId, ...], Items(least=1, most=limits.MAX_PHRASE_LENGTH)]
 TextOrTokens = Annotated[Phrase | TokenPhrase, WrapValidator(_either_form)]
 
 Biases = Annotated[
@@ -122,9 +113,11 @@ Biases = Annotated[
         Annotated[int, Field(ge=0, le=limits.MAX_COUNT), BeforeValidator(_bias_key)],
         Annotated[float, NUMERIC, AfterValidator(lambda bias: min(max(bias, -100.0), 100.0))],
     ],
-    Field(max_length=limits.MAX_TOKEN_LIST, fail_fast=True),
+    Items(most=limits.MAX_TOKEN_LIST),
     AfterValidator(FrozenDict),
 ]
 CustomArguments = Annotated[
-    dict[str, Any], AfterValidator(lambda value: FrozenDict(plain_json(value, limits.MAX_CUSTOM_BYTES)))
+    dict[str, Any],
+    Field(fail_fast=True),
+    AfterValidator(lambda value: FrozenDict(plain_json(value, limits.MAX_CUSTOM_BYTES))),
 ]

@@ -9,9 +9,10 @@ import torch
 
 from logitsmith.contracts import DenseProcessor, DenseRow
 from logitsmith.params import limits
+from logitsmith.params.bulk import Items
 from logitsmith.params.types import NUMERIC, NonNegative, TokenIds
 
-_Logprobs = Annotated[tuple[Annotated[float, NUMERIC], ...], pydantic.Field(max_length=limits.MAX_TOKEN_LIST)]
+_Logprobs = Annotated[tuple[Annotated[float, NUMERIC], ...], Items(most=limits.MAX_TOKEN_LIST)]
 
 
 class GoldenTokens(DenseProcessor):

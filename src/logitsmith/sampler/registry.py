@@ -11,6 +11,7 @@ from logitsmith.batch import BatchProcessor
 from logitsmith.contracts import DenseProcessor, Processor
 from logitsmith.contracts.processor import overrides
 from logitsmith.params import InvalidRequest, SamplingParams, limits
+from logitsmith.params.bulk import pared
 from logitsmith.params.errors import from_validation_error, refusal
 from logitsmith.params.sampling import NESTED_KEY
 from logitsmith.params.types import parse_json, plain_json
@@ -22,6 +23,7 @@ from logitsmith.telemetry.target import KEYS as TELEMETRY_KEYS
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}")
 _RESERVED = (NESTED_KEY, *TELEMETRY_KEYS, BadWords.name)
+_TRIAL_KEYS = 32  # more than a Config would read under other names than its fields'
 
 
 class Use(NamedTuple):
@@ -102,7 +104,6 @@ class Registry:
 
 
 def _config(processor: type[Processor], given: Any, path: str) -> pydantic.BaseModel:
-    open_ended = processor.Config.model_config.get("extra") == "allow"
     try:
         if isinstance(given, str):
             given = plain_json(parse_json(given), limits.MAX_CUSTOM_BYTES)
@@ -110,11 +111,24 @@ def _config(processor: type[Processor], given: Any, path: str) -> pydantic.BaseM
             given = {}
         if not isinstance(given, Mapping):
             raise ValueError("must be an object")
-        return processor.Config.model_validate(given, extra="allow" if open_ended else "forbid")
+        return _validated(processor.Config, given)
     except pydantic.ValidationError as error:
         raise from_validation_error(error, path) from None
     except Exception as error:  # a validator of the processor's own may raise anything
         raise refusal(path, given, one_line(error)) from None
+
+
+def _validated(model: type[pydantic.BaseModel], given: Mapping[str, Any]) -> pydantic.BaseModel:
+    """A great many unknown keys are refused on a trial of a few. None is dropped: a validator may have a use for it."""
+    if model.model_config.get("extra") == "allow":
+        return model.model_validate(given, extra="allow")
+    if (trial := pared(given, model, _TRIAL_KEYS)) != given:
+        try:
+            model.model_validate(trial, extra="forbid")
+        except pydantic.ValidationError as error:
+            if any(each["type"] == "extra_forbidden" for each in error.errors()):
+                raise
+    return model.model_validate(given, extra="forbid")
 
 
 def _problem(processor: type[Processor]) -> str | None:

@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field, SkipValidation
 
-from logitsmith.params import InvalidRequest, SamplingParams, StructuredOutputs
+from logitsmith.params import InvalidRequest, SamplingParams
+from logitsmith.params.bulk import inner_models, pared
 from logitsmith.params.errors import from_validation_error, refusal
 from logitsmith.server.foreign import without_foreign
 from logitsmith.server.messages import Message, plain_messages
@@ -15,20 +16,6 @@ COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
 # The name on the wire, the parameter that it sets, and the value.
 Spelling = tuple[str, str, Any]
-
-
-def _pared(given: dict[str, Any], model: type[pydantic.BaseModel]) -> dict[str, Any]:
-    """The model's own fields, and the first unknown one for it to refuse.
-
-    pydantic would build an error for each of a million, and hold the GIL for seconds while it did.
-    """
-    known = _names(model)
-    unknown = next((name for name in given if name not in known), None)
-    return {name: given[name] for name in (*known, unknown) if name in given}
-
-
-def _names(model: type[pydantic.BaseModel]) -> list[str]:
-    return [field.alias or name for name, field in model.model_fields.items()]
 
 
 class _Strict(pydantic.BaseModel):
@@ -41,8 +28,8 @@ class _Strict(pydantic.BaseModel):
     def _without_nulls(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("must be an object")
-        known = _names(cls)
-        return {name: value for name, value in _pared(given, cls).items() if value is not None or name not in known}
+        known = inner_models(cls)
+        return {name: value for name, value in pared(given, cls).items() if value is not None or name not in known}
 
 
 class StreamOptions(_Strict):
@@ -155,9 +142,7 @@ class Body(_Strict):
             self._merge(fields, *spelling)
         if fields.get("thinking_token_budget") == -1:  # vLLM's "no limit"
             del fields["thinking_token_budget"]
-        if isinstance(structured := fields.get("structured_outputs"), dict):
-            fields["structured_outputs"] = _pared(structured, StructuredOutputs)
-        params = SamplingParams(**_pared(fields, SamplingParams))
+        params = SamplingParams(**fields)
         if self.best_of > params.n:
             raise refusal("best_of", self.best_of, "choosing among completions is not supported; must be at most n")
         if self.truncate_prompt_tokens == 0:

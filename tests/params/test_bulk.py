@@ -1,0 +1,102 @@
+"""However much of a request is bad, pydantic builds few errors: a million would hold the GIL for many seconds."""
+
+import json
+
+import pydantic
+import pytest
+
+from logitsmith import InvalidRequest, Processor, SamplingParams
+from logitsmith.params import limits
+from logitsmith.processors.golden_tokens import GoldenTokens
+from logitsmith.sampler.registry import Only, Registry
+
+UNKNOWN = {f"k{at}": 0 for at in range(200)}
+BAD_ITEMS = [None] * 50
+SCHEMAS = SamplingParams.model_json_schema()["properties"]
+LISTS = {
+    name: option["maxItems"]
+    for name, schema in SCHEMAS.items()
+    for option in schema.get("anyOf", [schema])
+    if option.get("type") == "array"
+}
+BULKY = [
+    *({name: BAD_ITEMS} for name in LISTS),
+    {"bad_words_ids": [BAD_ITEMS] * 50},
+    {"logit_bias": dict.fromkeys(range(50), "x")},
+    {"structured_outputs": {"choice": BAD_ITEMS}},
+    {"structured_outputs": UNKNOWN},
+    UNKNOWN,
+]
+
+
+class Inner(pydantic.BaseModel):
+    size: int = 0
+
+
+class Nested(Processor):
+    name = "nested"
+
+    class Config(pydantic.BaseModel):
+        size: int = pydantic.Field(0, validation_alias=pydantic.AliasChoices("length", "width"))
+        inner: Inner | None = None
+
+
+class Gathering(Processor):
+    name = "gathering"
+
+    class Config(pydantic.BaseModel):
+        weights: dict[str, int] = pydantic.Field(min_length=100)
+
+        @pydantic.model_validator(mode="before")
+        @classmethod
+        def _gather(cls, given):
+            return {"weights": given}
+
+
+def errors_behind(refused):
+    while not isinstance(refused, pydantic.ValidationError):
+        refused = refused.__context__
+    return refused.error_count()
+
+
+def config_of(processor, given):
+    (use,) = Registry(Only([processor])).resolve(SamplingParams(processors={processor.name: given}))
+    return use.config
+
+
+@pytest.mark.parametrize("fields", BULKY, ids=lambda fields: next(iter(fields)))
+def test_parameters_are_refused_at_their_first_fault(fields):
+    for given in (fields, {"extra_args": {"logitsmith": fields}}, {"extra_args": {"logitsmith": json.dumps(fields)}}):
+        with pytest.raises(InvalidRequest, match=f"^{next(iter(fields))}") as refused:
+            SamplingParams(**given)
+        assert errors_behind(refused.value) <= 2  # the bad item, and that the list is too short without it
+
+
+@pytest.mark.parametrize("name", [name for name in LISTS if name not in ("thinking_start", "thinking_closing_phrase")])
+def test_a_list_is_counted_before_any_item_is_checked(name):
+    """Every item is bad, so checking one would give another refusal."""
+    with pytest.raises(InvalidRequest, match=f"^{name}: must have at most {LISTS[name]:,} items, not"):
+        SamplingParams(**{name: range(-LISTS[name] - 1, 0)})
+
+
+@pytest.mark.parametrize("name", ["expected_token_ids", "expected_logprobs"])
+def test_golden_tokens_are_refused_at_their_first_fault(name):
+    with pytest.raises(InvalidRequest, match=rf"{name}\[0\]") as refused:
+        config_of(GoldenTokens, {"expected_token_ids": [1], name: BAD_ITEMS})
+    assert errors_behind(refused.value) == 1
+    with pytest.raises(pydantic.ValidationError, match="must have at most"):
+        GoldenTokens.Config(**{"expected_token_ids": [1], name: range(limits.MAX_TOKEN_LIST + 1)})
+
+
+@pytest.mark.parametrize(
+    "given", [UNKNOWN, json.dumps(UNKNOWN), {"width": 1, **UNKNOWN}, {"inner": UNKNOWN}], ids=range(4)
+)
+def test_a_plug_in_is_shown_only_a_few_unknown_keys(given):
+    with pytest.raises(InvalidRequest, match="k0: unknown field") as refused:
+        config_of(Nested, given)
+    assert errors_behind(refused.value) <= 32
+
+
+def test_a_plug_in_loses_no_key_that_it_has_a_use_for():
+    assert config_of(Nested, {"width": 3}).size == 3
+    assert config_of(Gathering, UNKNOWN).weights == UNKNOWN

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import re
 import signal
@@ -56,6 +57,15 @@ def test_help_loads_neither_torch_nor_transformers():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "greedy" in done.stdout
     assert not re.search(r"\| +(torch|transformers|numba)$", done.stderr, re.MULTILINE)
+
+
+def test_version_needs_no_command(capsys):
+    with pytest.raises(SystemExit) as ended:
+        main(["--version"])
+    assert (ended.value.code, capsys.readouterr().out) == (
+        0,
+        f"logitsmith {importlib.metadata.version('logitsmith')}\n",
+    )
 
 
 def test_model_text_cannot_act_on_the_terminal_but_json_is_exact(generate):

@@ -11,7 +11,7 @@ from pathlib import Path
 import typer.main
 
 from logitsmith import SamplingParams
-from logitsmith.cli import _application
+from logitsmith.cli import _application, _program
 from logitsmith.hosts.vllm.settings import Settings
 from logitsmith.sampler.loading import GROUP
 from logitsmith.sampler.registry import Registry
@@ -74,7 +74,9 @@ def _type(schema):
 
 
 def _commands():
-    for name, command in sorted(typer.main.get_command(_application()).commands.items()):
+    program, hints = typer.main.get_command(_application()), typing.get_type_hints(_program)
+    yield from sorted(f"logitsmith {_option(each, hints[each.name])}" for each in program.params)
+    for name, command in sorted(program.commands.items()):
         hints = typing.get_type_hints(importlib.import_module(f"logitsmith.cli.{name}").command)
         yield from sorted(f"logitsmith {name} {_option(each, hints[each.name])}" for each in command.params)
 

@@ -4,11 +4,13 @@
 """
 
 import importlib
+import importlib.metadata
 import io
 import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
@@ -34,11 +36,25 @@ def _application() -> typer.Typer:
     app = typer.Typer(
         add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown"
     )
-    app.callback(help="Logits processors written once, and an exact fused sampler.")(lambda: None)
+    app.callback()(_program)
     for module in pkgutil.iter_modules(__path__):
         if not module.name.startswith("_"):
             app.command(module.name)(importlib.import_module(f"{__name__}.{module.name}").command)
     return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"logitsmith {importlib.metadata.version('logitsmith')}")
+        raise typer.Exit
+
+
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Logits processors written once, and an exact fused sampler."""
 
 
 def _reason(error: Exception) -> str:

@@ -88,6 +88,15 @@ def test_another_kind_of_file_is_not_appended_to(path, text):
     assert path.read_text() == text
 
 
+def test_a_version_inside_a_line_does_not_start_a_record(lines, path):
+    path.write_text(json.dumps(json.loads(lines[0]) | {"added": {"version": 2}}))
+    assert [len(trace) for trace in read_jsonl(path)] == [1]
+    for padding in (0, 2**17):
+        path.write_text(json.dumps({"version": 3, "parts": [{"version": "1"}, {"version": 1}], "x": " " * padding}))
+        with pytest.raises(ValueError, match="holds something other than telemetry"):
+            JsonLinesSink(path)
+
+
 @pytest.mark.parametrize("kept", [5, 12, 70])
 def test_a_file_whose_first_line_was_cut_short_is_appended_to(lines, path, make_sampler, kept):
     path.write_text(lines[0][:kept])

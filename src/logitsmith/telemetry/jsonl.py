@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
@@ -89,7 +89,13 @@ def _lines(update: Update) -> Iterator[str]:
 
 def _records(line: str) -> list[str]:
     """One, unless a process was cut short and another, which had the file open already, wrote straight after it."""
-    return [text for part in _BEFORE_RECORD.split(line) if (text := part.strip().strip("\ufeff\x1a"))]
+    line = line.strip().strip("\ufeff\x1a")
+    parts = [text for part in _BEFORE_RECORD.split(line) if (text := part.strip().strip("\ufeff\x1a"))]
+    if len(parts) > 1:
+        with suppress(ValueError, RecursionError):
+            json.loads(line)
+            return [line]  # whole, with an object inside it that has a version too
+    return parts
 
 
 def _read_record(text: str, runs: dict[tuple[str, str, int], _Run]) -> None:
@@ -156,7 +162,7 @@ def _check_existing(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         first_line = file.read(2**16).decode("utf-8-sig", "replace").strip().partition("\n")[0]
-        if not all(map(_is_ours, _records(first_line)[:1])):
+        if not all(map(_is_ours, _records(first_line))):
             raise ValueError(f"{path}: holds something other than telemetry in UTF-8; choose another file")
         file.seek(-1, os.SEEK_END)
         return file.read() != b"\n"

@@ -4,10 +4,9 @@ import json
 import re
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
-from graphlib import CycleError, TopologicalSorter
 
 from logitsmith.params.errors import brief
+from logitsmith.processors.grammar_order import without_recursion
 
 Part = re.Match[str]
 
@@ -34,7 +33,7 @@ def lark_of(gbnf: str) -> str:
     uses = {name: [part["name"] for part in parts if part["name"]] for name, parts in rules.items()}
     if missing := next((name for used in (["root"], *uses.values()) for name in used if name not in rules), None):
         raise ValueError(f"there is no rule {brief(missing)}")
-    terminals = _without_recursion(uses)
+    terminals = set(without_recursion(uses))
     names = {name: f"{'R' if name in terminals else 'r'}{number}" for number, name in enumerate(rules)}
     lines = (names[name] + _definition(parts, names) for name, parts in rules.items())
     return "\n".join([f"start: {names['root']}", "ANY: /(?s:.)/", *lines])
@@ -52,16 +51,6 @@ def _rules(gbnf: str) -> dict[str, list[Part]]:
                 raise _unexpected(part)
             parts.append(part)
     return rules
-
-
-def _without_recursion(uses: Mapping[str, list[str]]) -> set[str]:
-    sorter, found = TopologicalSorter(uses), set[str]()
-    with suppress(CycleError):  # it still gives the rules that lead to no cycle
-        sorter.prepare()
-    while ready := sorter.get_ready():
-        found.update(ready)
-        sorter.done(*ready)
-    return found
 
 
 def _definition(parts: list[Part], names: Mapping[str, str]) -> str:

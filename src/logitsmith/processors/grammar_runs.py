@@ -7,11 +7,10 @@ and perhaps only when the output gets there. This reads just enough syntax to me
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from logitsmith.params import limits
+from logitsmith.processors.grammar_order import without_recursion
 
 _REGEX_PART = re.compile(
     r"(?P<nothing>\(\?[a-zA-Z-]*+\))|(?P<open>\((?:\?P?<[^>(]*+>|\?[a-zA-Z-]*+:)?)|(?P<mark>[|)])"
@@ -61,15 +60,10 @@ def check_regex(pattern: str) -> None:
 def check_lark(lark: str) -> None:
     """A terminal that names others is as long as they are together, so those are measured first."""
     definitions = _definitions(lark)
-    uses = {name: definitions.keys() & parts for name, parts in definitions.items()}
-    sorter = TopologicalSorter({name: filter(str.isupper, used) for name, used in uses.items()})
-    with suppress(CycleError):  # which llguidance refuses
-        sorter.prepare()
+    uses = {name: filter(str.isupper, definitions.keys() & parts) for name, parts in definitions.items()}
     terminals: dict[str, _Runs] = {}
-    while ready := sorter.get_ready():
-        for name in ready:
-            terminals[name] = _measure(definitions[name], terminals if name.isupper() else {})
-        sorter.done(*ready)
+    for name in without_recursion(uses):  # llguidance refuses a terminal that leads to a cycle
+        terminals[name] = _measure(definitions[name], terminals if name.isupper() else {})
 
 
 def _regex_parts(pattern: str) -> Iterator[_Part]:

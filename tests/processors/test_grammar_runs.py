@@ -7,7 +7,7 @@ import pytest
 from logitsmith import InvalidRequest
 from logitsmith.params import StructuredOutputs
 from logitsmith.params.limits import MAX_OPTIONAL_RUN
-from logitsmith.processors.grammar_source import lark_source
+from logitsmith.processors.grammar.source import lark_source
 from tests.processors.toy import Toy
 
 REFUSED = "at most 1,000 optional items in a row"

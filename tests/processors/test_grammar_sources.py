@@ -11,7 +11,7 @@ from tests.processors.toy import Toy
 DEEP = """
 from logitsmith.contracts import Vocabulary
 from logitsmith.params import StructuredOutputs
-from logitsmith.processors.grammar import Grammar, Parser
+from logitsmith.processors.grammar.parser import Grammar, Parser
 from tests.processors.toy import byte_level
 
 def linked(name, count, body):

@@ -17,7 +17,7 @@ from logitsmith.kernels import bitmask
 from logitsmith.kernels.layout import ENTRY, EXEMPT, NONE, SLOT, STOPS, Mode
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
-from logitsmith.processors.bad_words import BadWords, Endings
+from logitsmith.processors.phrases.bad_words import BadWords, Endings
 from logitsmith.sampler.registry import Use
 
 _TOKEN_FIELDS = (

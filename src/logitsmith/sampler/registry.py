@@ -16,7 +16,7 @@ from logitsmith.params.errors import from_validation_error, refusal
 from logitsmith.params.sampling import NESTED_KEY
 from logitsmith.params.types import parse_json, plain_json
 from logitsmith.processors import built_ins
-from logitsmith.processors.bad_words import BadWords
+from logitsmith.processors.phrases.bad_words import BadWords
 from logitsmith.sampler import loading
 from logitsmith.sampler.faults import one_line
 from logitsmith.telemetry.target import KEYS as TELEMETRY_KEYS

@@ -12,8 +12,8 @@ import numpy as np
 from logitsmith.contracts import Vocabulary
 from logitsmith.kernels import bitmask
 from logitsmith.params.structured import StructuredOutputs
-from logitsmith.processors.grammar_source import lark_source, reason
-from logitsmith.processors.grammar_stack import with_stack_for
+from logitsmith.processors.grammar.source import lark_source, reason
+from logitsmith.processors.grammar.stack import with_stack_for
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher

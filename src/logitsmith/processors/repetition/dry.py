@@ -14,7 +14,7 @@ from logitsmith.contracts import Edits, History, Processor, Vocabulary
 from logitsmith.params import SamplingParams, limits
 from logitsmith.params.errors import refusal
 from logitsmith.params.types import Phrase
-from logitsmith.processors.dry_breakers import DEFAULT_BREAKERS, Breakers, shared_breakers
+from logitsmith.processors.repetition.dry_breakers import DEFAULT_BREAKERS, Breakers, shared_breakers
 
 _LOG_LARGEST = math.log(float(np.finfo(np.float32).max))
 

@@ -5,8 +5,9 @@ import re
 
 from logitsmith.params.errors import escaped
 from logitsmith.params.structured import StructuredOutputs
-from logitsmith.processors import grammar_gbnf, grammar_runs
-from logitsmith.processors.grammar_schema import schema_text
+from logitsmith.processors.grammar import gbnf as grammar_gbnf
+from logitsmith.processors.grammar import optional_runs as grammar_runs
+from logitsmith.processors.grammar.schema import schema_text
 
 # Where only one text can follow, llguidance would allow just its usual tokens. Another mask may forbid those.
 _EVERY_SPELLING = '\n%llguidance {"no_forcing": true}\n'

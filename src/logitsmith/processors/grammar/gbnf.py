@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 
 from logitsmith.params.errors import brief
-from logitsmith.processors.grammar_order import without_recursion
+from logitsmith.processors.grammar.order import without_recursion
 
 Part = re.Match[str]
 

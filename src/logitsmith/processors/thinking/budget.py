@@ -6,7 +6,7 @@ import pydantic
 
 from logitsmith.contracts import Edits, History, Processor, Vocabulary
 from logitsmith.params import SamplingParams
-from logitsmith.processors.thinking_markers import Marker, MarkerConfig, Markers, Place, token_ids
+from logitsmith.processors.thinking.markers import Marker, MarkerConfig, Markers, Place, token_ids
 
 
 class Closing(NamedTuple):

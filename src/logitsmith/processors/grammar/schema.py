@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from logitsmith.params.errors import brief
-from logitsmith.processors.grammar_runs import check_regex
+from logitsmith.processors.grammar.optional_runs import check_regex
 
 _DATA = {"const", "enum"}
 _ANNOTATIONS = {"default", "examples", "example", "discriminator"}

@@ -8,9 +8,9 @@ import pydantic
 from logitsmith.contracts import Edits, History, Processor, Vocabulary
 from logitsmith.params import SamplingParams
 from logitsmith.params.structured import StructuredOutputs
-from logitsmith.processors.grammar import Grammar, Parser
-from logitsmith.processors.grammar_preamble import Preamble, Progress
-from logitsmith.processors.thinking_markers import MarkerConfig
+from logitsmith.processors.grammar.parser import Grammar, Parser
+from logitsmith.processors.grammar.preamble import Preamble, Progress
+from logitsmith.processors.thinking.markers import MarkerConfig
 
 
 class Compiled(NamedTuple):

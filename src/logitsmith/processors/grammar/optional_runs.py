@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from logitsmith.params import limits
-from logitsmith.processors.grammar_order import without_recursion
+from logitsmith.processors.grammar.order import without_recursion
 
 _REGEX_PART = re.compile(
     r"(?P<nothing>\(\?[a-zA-Z-]*+\))|(?P<open>\((?:\?P?<[^>(]*+>|\?[a-zA-Z-]*+:)?)|(?P<mark>[|)])"

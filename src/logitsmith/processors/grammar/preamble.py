@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from logitsmith.contracts import Vocabulary
 from logitsmith.kernels import bitmask
-from logitsmith.processors.grammar import Grammar
+from logitsmith.processors.grammar.parser import Grammar
 from logitsmith.processors.prefixes import span
-from logitsmith.processors.thinking_markers import MarkerConfig, Markers, Place
+from logitsmith.processors.thinking.markers import MarkerConfig, Markers, Place
 
 
 class Progress(NamedTuple):

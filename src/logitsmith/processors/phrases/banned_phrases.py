@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from logitsmith.contracts import Edits, History, Processor, Vocabulary
 from logitsmith.kernels import bitmask
 from logitsmith.params import SamplingParams, limits
-from logitsmith.processors.banned_phrases_index import TokenIndex, index_of
+from logitsmith.processors.phrases.token_index import TokenIndex, index_of
 from logitsmith.processors.prefixes import begins_one, span
 
 _REPLACEMENT = "\ufffd"  # what an unfinished character becomes when other text follows it

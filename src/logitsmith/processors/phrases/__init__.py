@@ -1,0 +1,1 @@
+"""Rules that forbid given words: as token sequences, or as text however it is tokenised."""

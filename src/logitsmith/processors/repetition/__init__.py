@@ -1,0 +1,1 @@
+"""Rules against verbatim repeats: DRY and the n-gram rule."""

@@ -1,0 +1,1 @@
+"""Thinking blocks: their markers, and the budget that ends them."""

@@ -42,7 +42,7 @@ def test_speculation_falls_back(tiny, host, log):
 def test_the_reason_is_logged_once(tiny, log, options, device, reason):
     from vllm.engine.arg_utils import EngineArgs
 
-    from logitsmith.hosts.vllm.worker import take_over
+    from logitsmith.hosts.vllm.worker.worker import take_over
 
     config = EngineArgs(tiny, dtype="float32", max_model_len=64, **options).create_engine_config()
     config.device_config.device_type = device

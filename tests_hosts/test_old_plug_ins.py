@@ -1,7 +1,7 @@
 import pytest
 from vllm.exceptions import VLLMValidationError
 
-from logitsmith.hosts.vllm.legacy import V1_MODULE, load_plug_in, optional_module
+from logitsmith.hosts.vllm.v1_plug_ins import V1_MODULE, load_plug_in, optional_module
 from tests.hosts.parts import EOS, VOCAB
 from tests_hosts import engines, expected
 from tests_hosts.both_routes import CHECKED, GREEDY, ours

@@ -6,7 +6,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from logitsmith import LLM, SamplingParams
-from logitsmith.engine.model import ARCHITECTURES
+from logitsmith.engine.model.loading import ARCHITECTURES
 from tests.engine.tiny import END, EOS, random_prompts, save_model
 
 WINDOW = {"sliding_window": 11}

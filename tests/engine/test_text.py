@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from logitsmith import Vocabulary
-from logitsmith.engine.text import Detokenizer, StopStrings
+from logitsmith.text.detokenizer import Detokenizer, StopStrings
 
 WORDS = st.text("abc", min_size=1, max_size=4)
 

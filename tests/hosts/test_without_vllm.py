@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from logitsmith.hosts import vllm
-from logitsmith.hosts.vllm.legacy import load_plug_in
-from logitsmith.hosts.vllm.settings import misspelt_variables, read_settings
+from logitsmith.hosts.common.settings import misspelt_variables, read_settings
+from logitsmith.hosts.vllm.v1_plug_ins import load_plug_in
 
 
 def test_installing_registers_nothing_with_vllm():

@@ -8,7 +8,7 @@ import pytest
 from logitsmith import InvalidRequest, Processor, SamplingParams
 from logitsmith.params import limits
 from logitsmith.processors.golden_tokens import GoldenTokens
-from logitsmith.sampler.registry import Only, Registry
+from logitsmith.registry.registry import Only, Registry
 
 UNKNOWN = {f"k{at}": 0 for at in range(200)}
 BAD_ITEMS = [None] * 50

@@ -5,7 +5,7 @@ import torch
 
 from logitsmith import InvalidRequest, SamplingParams
 from logitsmith.batch import AdapterLogitsProcessor, LogitsProcessor, MoveDirectionality, process_dict_updates
-from logitsmith.sampler.batch_driver import FIRST_CAPACITY
+from logitsmith.sampler.v1.driver import FIRST_CAPACITY
 from logitsmith.testing import check_processor
 from tests.plugins.parts import FALLING, GREEDY, dense, drawn_from, loaded, softmax, sparse, step, tokens, using
 from tests.testing.specimens import Cycle

@@ -2,7 +2,7 @@
 
 from logitsmith import SamplingParams
 from logitsmith.processors import built_ins
-from logitsmith.sampler.registry import Registry
+from logitsmith.registry.registry import Registry
 from logitsmith.testing import check_processor
 from tests.processors.toy import Toy
 

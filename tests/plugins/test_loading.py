@@ -2,7 +2,7 @@ import pydantic
 import pytest
 
 from logitsmith import DenseProcessor, InvalidRequest, Processor, Sampler
-from logitsmith.sampler.loading import load
+from logitsmith.registry.loading import load
 from tests.plugins.parts import GREEDY, dense, loaded, sparse, tokens, using
 from tests.testing.specimens import Cycle
 

@@ -9,7 +9,7 @@ import pytest
 
 from logitsmith import InvalidRequest, Processor
 from logitsmith.params import limits
-from logitsmith.sampler import preparation
+from logitsmith.sampler.admission import preparation
 from tests.plugins.parts import GREEDY, loaded, tokens
 
 PATIENCE = 30  # seconds; never reached by a test that passes

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from logitsmith import DenseProcessor, Processor, Sampler, SamplingParams
 from logitsmith.batch import BatchProcessor
 from logitsmith.kernels.portable.stages import RULES
-from logitsmith.sampler import explain
-from logitsmith.sampler.explain import NOTE, Explained
+from logitsmith.sampler.observers import explain
+from logitsmith.sampler.observers.explain import NOTE, Explained
 from tests.engine.tiny import EOS, VOCAB, Script, make_tokenizer
 from tests.kernels.harness import Target
 from tests.kernels.strategies import cases

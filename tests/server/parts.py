@@ -9,7 +9,7 @@ import pydantic
 import torch
 
 from logitsmith import Processor
-from logitsmith.engine.model import Model
+from logitsmith.engine.model.loading import Model
 
 
 class Slow(Processor):

@@ -12,9 +12,9 @@ import typer.main
 
 from logitsmith import SamplingParams
 from logitsmith.cli import _application, _program
-from logitsmith.hosts.vllm.settings import Settings
-from logitsmith.sampler.loading import GROUP
-from logitsmith.sampler.registry import Registry
+from logitsmith.hosts.common.settings import Settings
+from logitsmith.registry.loading import GROUP
+from logitsmith.registry.registry import Registry
 from logitsmith.telemetry.target import KEYS
 from tests.surface import python_names, running
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from logitsmith import InvalidRequest, Processor, Sampler, SamplingParams
-from logitsmith.sampler import recording
+from logitsmith.sampler.observers import telemetry as recording
 from logitsmith.telemetry import JsonLinesSink, Telemetry, ValkeySink, read_jsonl, read_valkey
 from tests.telemetry.parts import VOCAB, Gate, advance, assert_stats, logged, row
 

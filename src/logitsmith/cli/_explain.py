@@ -11,7 +11,7 @@ from rich.text import Text
 from logitsmith.cli._terminal import json_line, printable, report
 from logitsmith.contracts import TokenDetail
 from logitsmith.engine import Delta
-from logitsmith.sampler.explain import NOTE, Explanation, StageReport
+from logitsmith.sampler.observers.explain import NOTE, Explanation, StageReport
 
 _BOUNDS = (0.5, 1.5, 2.5, 4.0)  # nats
 # Each sets both colours, so it reads on a light terminal and on a dark one.

@@ -37,7 +37,7 @@ def command(
     import torch
 
     from logitsmith.bench import cells, transformers_peer
-    from logitsmith.sampler.backends import make_backend, usable_device
+    from logitsmith.kernels.devices import make_backend, usable_device
 
     shapes = list(product(vocab_size or [128_256], batch or [64]))
     if (most := max(size * count for size, count in shapes)) > _MOST_LOGITS:

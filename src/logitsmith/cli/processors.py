@@ -17,7 +17,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with each config's schema.")] = False,
 ) -> None:
     """List the built-in and installed processors that requests can name, with their arguments."""
-    from logitsmith.sampler.registry import Registry
+    from logitsmith.registry.registry import Registry
 
     registry = Registry(processors or ())
     listed = [each for each in registry.ordered if each not in registry.by_field] + registry.unconfigured

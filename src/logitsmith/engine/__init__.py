@@ -1,7 +1,7 @@
 """The embedded engine: transformers' causal models, continuously batched, sampled by `Sampler`."""
 
-from logitsmith.engine.core import Counts, Engine
 from logitsmith.engine.llm import LLM
+from logitsmith.engine.loop import Counts, Engine
 from logitsmith.engine.prompts import Prompt
 from logitsmith.engine.results import Choice, Delta, Request, Result
 

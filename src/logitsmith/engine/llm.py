@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import torch
 
-from logitsmith.engine.cache import KVCache, affordable_tokens
-from logitsmith.engine.core import Engine
-from logitsmith.engine.model import Model
+from logitsmith.engine.loop import Engine
+from logitsmith.engine.model.cache import KVCache, affordable_tokens
+from logitsmith.engine.model.loading import Model
 from logitsmith.engine.prompts import Prompt
 from logitsmith.engine.results import Delta, Request, Result
 from logitsmith.engine.scheduler import Scheduler

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from logitsmith.engine.cache import BLOCK, KVCache
-from logitsmith.engine.sequence import Sequence
+from logitsmith.engine.generation import Sequence
+from logitsmith.engine.model.cache import BLOCK, KVCache
 
 
 class Chunk(NamedTuple):

@@ -8,6 +8,7 @@ import pydantic
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 60
 _BRIEF.maxlevel = 2
+_LONGEST = 1000  # characters of an exception's text, which may quote a request
 
 
 class InvalidRequest(ValueError):
@@ -33,6 +34,16 @@ def escaped(text: str) -> str:
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def one_line(error: BaseException) -> str:
+    """An exception's text, fit for a response or a terminal: bounded, and with control characters escaped."""
+    try:
+        text = str(error)
+    except Exception:
+        text = "(its text cannot be shown)"
+    shown = " ".join(line.strip() for line in text[:_LONGEST].split("\n"))
+    return escaped(shown) + ("..." if len(text) > _LONGEST else "")
 
 
 def refusal(field: str, value: Any, allowed: str) -> InvalidRequest:

@@ -12,23 +12,24 @@ import torch
 from logitsmith.contracts import TokenDetail, Vocabulary
 from logitsmith.kernels import bitmask, rng
 from logitsmith.kernels.backend import DTYPES, Outcome
+from logitsmith.kernels.devices import make_backend
 from logitsmith.kernels.layout import NONE, Stage, Status
 from logitsmith.kernels.state import State
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import brief
-from logitsmith.sampler import explain, scoring
-from logitsmith.sampler.admission import Admission
-from logitsmith.sampler.backends import make_backend
-from logitsmith.sampler.batch_driver import BatchDriver
-from logitsmith.sampler.dense import DenseStages
-from logitsmith.sampler.drafts import Drafts
-from logitsmith.sampler.gather import Gathered
-from logitsmith.sampler.ledger import Ledger
-from logitsmith.sampler.plan import token_array
-from logitsmith.sampler.recording import Recorder
-from logitsmith.sampler.registry import Registry
+from logitsmith.registry.registry import Registry
+from logitsmith.sampler import scoring
+from logitsmith.sampler.admission.admission import Admission
+from logitsmith.sampler.admission.plan import token_array
+from logitsmith.sampler.observers import explain
+from logitsmith.sampler.observers.telemetry import Recorder
+from logitsmith.sampler.pipeline.commit import Ledger
+from logitsmith.sampler.pipeline.dense import DenseStages
+from logitsmith.sampler.pipeline.drafts import Drafts
+from logitsmith.sampler.pipeline.inputs import Gathered
 from logitsmith.sampler.sequence import Sequence
 from logitsmith.sampler.step import Step
+from logitsmith.sampler.v1.driver import BatchDriver
 from logitsmith.telemetry import Receipt, Telemetry
 
 _Arrays = TypeVar("_Arrays", bound=tuple[Any, ...])

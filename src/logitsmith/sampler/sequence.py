@@ -15,8 +15,8 @@ from logitsmith.kernels import rng
 from logitsmith.kernels.layout import NONE
 from logitsmith.kernels.state import State
 from logitsmith.params import SamplingParams
-from logitsmith.sampler.faults import RowFailure, failure_in, refusal_by
-from logitsmith.sampler.plan import Plan, tallied
+from logitsmith.sampler.admission.plan import Plan, tallied
+from logitsmith.sampler.failures import RowFailure, failure_in, refusal_by
 
 _overrides = cast("Callable[[type[Processor], str], bool]", cache(overrides))
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from logitsmith.contracts import TokenDetail
 from logitsmith.kernels.backend import Array, Outcome
 from logitsmith.kernels.layout import NONE, Value
-from logitsmith.sampler.gather import Gathered
+from logitsmith.sampler.pipeline.inputs import Gathered
 
 
 def _copy(array: Array) -> torch.Tensor:

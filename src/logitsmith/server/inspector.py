@@ -13,7 +13,7 @@ from logitsmith.contracts import Processor, TokenDetail
 from logitsmith.engine import Delta
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
-from logitsmith.sampler.explain import NOTE, Explained
+from logitsmith.sampler.observers.explain import NOTE, Explained
 from logitsmith.server.protocol import Body, ChatRequest, CompletionRequest
 from logitsmith.server.replies import Json, Reply
 from logitsmith.server.service import Service

@@ -5,8 +5,9 @@ from typing import Any
 
 from logitsmith.batch import BatchProcessor, BatchUpdate
 from logitsmith.params import SamplingParams
-from logitsmith.sampler import Sampler, loading
-from logitsmith.sampler.registry import Only
+from logitsmith.registry import loading
+from logitsmith.registry.registry import Only
+from logitsmith.sampler import Sampler
 
 _VOCAB_SIZE = 64
 _LARGEST_GUESS = 2**18  # a larger number in a config is taken for a count, not a token

@@ -10,7 +10,7 @@ import torch
 from logitsmith import SamplingParams
 from logitsmith.kernels.backend import Rows
 from logitsmith.kernels.gpu.fused import Fused
-from logitsmith.sampler.ledger import MAX_LAG
+from logitsmith.sampler.pipeline.commit import MAX_LAG
 from tests.kernels.gpu.watching import Graph, Watch
 from tests.kernels.harness import Request
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from logitsmith import LLM, Sampler, SamplingParams
+from logitsmith.kernels.devices import make_backend
 from logitsmith.kernels.gpu import check, launch
 from logitsmith.kernels.portable import PortableBackend
-from logitsmith.sampler.backends import make_backend
 from tests import manual
 from tests.kernels.gpu.watching import Watch
 from tests.kernels.harness import Request

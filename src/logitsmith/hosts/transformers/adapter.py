@@ -9,15 +9,15 @@ import torch
 from numpy.typing import NDArray
 from transformers import LogitsProcessor
 
-from logitsmith.hosts import fields
+from logitsmith.hosts.common import handover as fields
 from logitsmith.hosts.transformers import rows as batch
 from logitsmith.kernels.layout import Stage
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.params.sampling import in_stages
+from logitsmith.registry.registry import Registry
 from logitsmith.sampler import Sampler
-from logitsmith.sampler.faults import logger
-from logitsmith.sampler.registry import Registry
+from logitsmith.sampler.failures import logger
 
 _LEFT_TO_GENERATE = in_stages("engine", "observe") - {"stop_token_ids", "ignore_eos"}
 # The score of EOS in a row that has failed: the only one left to sample, yet a beam that takes it loses to any other.

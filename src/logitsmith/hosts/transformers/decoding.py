@@ -8,9 +8,9 @@ import torch
 import transformers
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from logitsmith.hosts.callers import host_frames
+from logitsmith.hosts.common.frames import host_frames
 from logitsmith.hosts.transformers import rows as batch
-from logitsmith.hosts.transformers.chooser import Chooser, Row
+from logitsmith.hosts.transformers.hooks import Chooser, Row
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.sampler import Sampler

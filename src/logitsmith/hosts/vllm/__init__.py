@@ -5,10 +5,11 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from logitsmith.hosts.vllm.processors import Processors
-    from logitsmith.hosts.vllm.worker import Worker
+    from logitsmith.hosts.vllm.plugin.processors import Processors
+    from logitsmith.hosts.vllm.worker.worker import Worker
 
 __all__ = ["Processors", "Worker"]
+_HOMES = {"Processors": "plugin.processors", "Worker": "worker.worker"}
 
 
 def __getattr__(name: str) -> Any:
@@ -17,4 +18,4 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if importlib.util.find_spec("vllm") is None:
         raise ModuleNotFoundError(f"{__name__}.{name} runs inside vLLM: pip install vllm", name="vllm")
-    return getattr(importlib.import_module(f"{__name__}.{name.lower()}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

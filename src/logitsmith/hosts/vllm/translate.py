@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from logitsmith.hosts.vllm import legacy
-from logitsmith.hosts.vllm.settings import Settings
+from logitsmith.hosts.common.settings import Settings
+from logitsmith.hosts.vllm import v1_plug_ins as legacy
 from logitsmith.params import InvalidRequest, SamplingParams, limits
-from logitsmith.params.errors import refusal
+from logitsmith.params.errors import one_line, refusal
 from logitsmith.params.sampling import NESTED_KEY, in_stages, nested_fields
-from logitsmith.sampler.faults import one_line
-from logitsmith.sampler.registry import Registry
+from logitsmith.registry.registry import Registry
 from logitsmith.telemetry import target
 
 # Fields that mean the same in vLLM, in the order of its pipeline.

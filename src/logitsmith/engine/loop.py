@@ -1,0 +1,247 @@
+"""The step loop: schedule, run the model, sample, finish."""
+
+import concurrent.futures
+import functools
+import itertools
+import logging
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+
+from logitsmith.engine.generation import Sequence
+from logitsmith.engine.model.attention import PackedBatch
+from logitsmith.engine.model.loading import Model
+from logitsmith.engine.pending_finishes import Holding
+from logitsmith.engine.prompts import Prompt, PromptEncoder
+from logitsmith.engine.results import Delta, FinishReason, Request
+from logitsmith.engine.scheduler import Chunk, Scheduler
+from logitsmith.params import InvalidRequest, SamplingParams
+from logitsmith.params.errors import refusal
+from logitsmith.sampler import Sampler
+from logitsmith.text.detokenizer import Detokenizer
+
+IDLE_WAIT_SECONDS = 0.005  # how long a step with nothing to run waits for a preparation or for telemetry
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    """The engine's load, in sequences, and its totals since it started."""
+
+    running: int
+    waiting: int  # queued, preempted or being prepared
+    cache_usage: float  # from 0 to 1
+    prompt_tokens: int
+    generated_tokens: int
+    preemptions: int
+
+
+class Engine:
+    """Continuous batching, one `step` at a time.
+
+    `request` and `counts` may be called on any thread; everything else belongs to one thread at a time. A fault in
+    a request ends that request alone. If `step` itself raises (an interrupt, no memory), call `reset`.
+    """
+
+    def __init__(self, model: Model, sampler: Sampler, scheduler: Scheduler, context: int) -> None:
+        self.model = model
+        self.sampler = sampler
+        self.context = context
+        self._scheduler = scheduler
+        self._prompts = PromptEncoder(sampler.vocabulary, context)
+        self._new_ids = itertools.count()
+        self._live: dict[Hashable, dict[int, Sequence]] = {}  # each request's unfinished choices
+        self._preparing: dict[Hashable, Request] = {}
+        self._holding = Holding()
+        self._prompt_tokens = self._generated_tokens = self._preemptions = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._live or self._holding)
+
+    def request(self, prompt: Prompt, params: SamplingParams, request_id: Hashable = None) -> Request:
+        """Check and tokenise a request and start its slow preparation, or raise `InvalidRequest`."""
+        if not isinstance(params, SamplingParams):
+            raise refusal("params", params, "must be SamplingParams")
+        prompt_ids, output_ids = self._prompts.encode(prompt)
+        room = self.context - len(prompt_ids)
+        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        if len(output_ids) + (params.max_tokens != 0) > room:
+            length = len(prompt_ids) + len(output_ids)
+            message = f"prompt: {length:,} tokens leave no room for output in the context of {self.context:,}"
+            raise InvalidRequest(message, "prompt")
+        if self.sampler.telemetry is None and "req_id" in (params.extra_args or ()):
+            _warn_of_no_sink()
+        request_id = next(self._new_ids) if request_id is None else request_id
+        return Request(request_id, prompt_ids, output_ids, params, max_tokens, self.sampler.prepare(params))
+
+    def submit(self, request: Request) -> None:
+        if request.id in self._live:
+            raise ValueError(f"request {request.id!r} is already in the engine")
+        self._live[request.id] = {index: self._sequence(request, index) for index in range(request.params.n)}
+        self._preparing[request.id] = request
+        self._prompt_tokens += len(request.prompt_ids)
+
+    def abort(self, request_id: Hashable) -> list[Delta]:
+        """End a request now, and return its choices' last deltas. An unknown or finished one gives none."""
+        return self._holding.release(self._end_request(request_id, "abort"), {request_id})
+
+    def step(self) -> list[Delta]:
+        """Advance the batch by one pass of the model. A step that only prefills or waits returns nothing.
+
+        The last delta of a logged choice comes from a later step, once its records are stored or their deadline passes.
+        """
+        if ready := self._holding.ready():  # they need not wait for the model as well
+            return ready
+        deltas = self._queue_prepared() + self._schedule()
+        if chunks := self._scheduler.chunks():
+            deltas += self._run(chunks)
+        elif self._preparing and not deltas:
+            pending = [request.ready for request in self._preparing.values()]
+            concurrent.futures.wait(pending, IDLE_WAIT_SECONDS, concurrent.futures.FIRST_COMPLETED)
+        elif not deltas:
+            self._holding.wait(IDLE_WAIT_SECONDS)
+        return self._holding.sift(deltas)
+
+    def reset(self, error: str) -> list[Delta]:
+        """Fail every request and free everything, whatever state an exception in `step` left behind."""
+        deltas = [delta for request_id in list(self._live) for delta in self._end_request(request_id, "error", error)]
+        self._scheduler.clear()
+        return self._holding.release(deltas)
+
+    def counts(self) -> Counts:
+        scheduler = self._scheduler
+        preparing = sum(request.params.n for request in list(self._preparing.values()))
+        load = len(scheduler.running), len(scheduler.waiting) + preparing, scheduler.cache.used / scheduler.cache.size
+        return Counts(*load, self._prompt_tokens, self._generated_tokens, self._preemptions)
+
+    def check_idle(self) -> None:
+        """Raise unless the engine holds nothing, as it must once every request has ended."""
+        counts = self.counts()
+        if self.busy or len(self.sampler) or counts.running or counts.waiting or counts.cache_usage:
+            raise RuntimeError(
+                f"the engine is not idle: {len(self._live)} requests, {len(self.sampler)} slots, {counts}"
+            )
+
+    def _sequence(self, request: Request, index: int) -> Sequence:
+        vocabulary = self.sampler.vocabulary
+        skipped = vocabulary.special_token_ids if request.params.skip_special_tokens else ()
+        return Sequence(request, index, Detokenizer(vocabulary.token_bytes, skipped), vocabulary.eos_token_ids)
+
+    def _queue_prepared(self) -> list[Delta]:
+        deltas = []
+        for request in [request for request in self._preparing.values() if request.ready.done()]:
+            del self._preparing[request.id]
+            deltas += self._queue(request)
+        return deltas
+
+    def _queue(self, request: Request) -> list[Delta]:
+        if request.ready.cancelled():
+            return self.abort(request.id)
+        if error := request.ready.exception():
+            return self._refuse(request, error)
+        sequences = list(self._live[request.id].values())
+        if sequences[0].full and not sequences[0].unscored:  # nothing to ask of the model
+            return self._end_request(request.id, "length")
+        self._scheduler.waiting += sequences
+        return []
+
+    def _schedule(self) -> list[Delta]:
+        for sequence in self._scheduler.make_room():
+            self.sampler._preempt(sequence.key)
+            self._preemptions += 1
+        deltas = []
+        for sequence in self._scheduler.admit():
+            if sequence.request.id in self._live:  # not refused with an earlier choice
+                deltas += self._start(sequence)
+        return deltas
+
+    def _start(self, sequence: Sequence) -> list[Delta]:
+        request = sequence.request
+        prompt_ids, output_ids = request.prompt_ids, sequence.token_ids[len(request.prompt_ids) :]
+        try:
+            self.sampler.add(
+                sequence.key, request.params, prompt_ids=prompt_ids, output_ids=output_ids, choice=sequence.index
+            )
+        except InvalidRequest as error:
+            return self._refuse(request, error)
+        return []
+
+    def _run(self, chunks: list[Chunk]) -> list[Delta]:
+        chunks.sort(key=lambda chunk: chunk.end - chunk.start > 1)
+        sampled, scored = _wanted_rows(chunks)
+        rows = [*sampled.values(), *itertools.chain.from_iterable(scored.values())]
+        logits = self.model.logits(PackedBatch(chunks, self._scheduler.cache), rows)
+        to_sample, *to_score = logits.split_with_sizes([len(sampled), *map(len, scored.values())])
+        self._scheduler.advance(chunks)
+        deltas = [delta for pair in zip(scored, to_score, strict=True) for delta in self._score(*pair)]
+        kept = {sequence: row for row, sequence in enumerate(sampled) if sequence.key in self.sampler}
+        if len(kept) < len(sampled):  # a prompt that could not be scored has ended its sequence
+            to_sample = to_sample[list(kept.values())]
+        return deltas + self._sample(list(kept), to_sample)
+
+    def _score(self, sequence: Sequence, logits: torch.Tensor) -> list[Delta]:
+        """Extend `prompt_details`. Returns the last delta, if that fails or is all that the sequence wanted."""
+        details, request = sequence.prompt_details, sequence.request
+        assert details is not None
+        targets = request.prompt_ids[len(details) : len(details) + len(logits)]
+        try:
+            details += self.sampler.score(logits, targets, logprobs=request.params.prompt_logprobs or 0)
+        except ValueError as error:
+            return [self._settle(sequence, sequence.end("error", f"prompt_logprobs: {error}"))]
+        return [self._settle(sequence, sequence.end("length"))] if sequence.full and not sequence.unscored else []
+
+    def _sample(self, sequences: list[Sequence], logits: torch.Tensor) -> list[Delta]:
+        if not sequences:
+            return []
+        step = self.sampler.step(logits, [sequence.key for sequence in sequences])
+        errors, deltas = step.errors, []
+        self._generated_tokens += len(sequences) - len(errors)
+        for row, sequence in enumerate(sequences):
+            failed = sequence.key in errors
+            delta = sequence.end("error", errors[sequence.key]) if failed else sequence.append(step.detail(row))
+            deltas.append(self._settle(sequence, delta))
+        return deltas
+
+    def _refuse(self, request: Request, error: BaseException) -> list[Delta]:
+        deltas = self._end_request(request.id, "error", str(error))
+        for delta in deltas:
+            delta._refusal = error if isinstance(error, InvalidRequest) else None
+        return deltas
+
+    def _end_request(self, request_id: Hashable, reason: FinishReason, error: str | None = None) -> list[Delta]:
+        self._preparing.pop(request_id, None)
+        sequences = list(self._live.get(request_id, {}).values())
+        deltas = [self._settle(sequence, sequence.end(reason, error)) for sequence in sequences]
+        self._live.pop(request_id, None)
+        return deltas
+
+    def _settle(self, sequence: Sequence, delta: Delta) -> Delta:
+        """Every delta passes here, and a sequence's last one frees all that it held."""
+        if delta.finish_reason:
+            self._scheduler.remove(sequence)
+            receipt = self.sampler.finish_later(sequence.key)
+            del self._live[delta.request_id][delta.index]
+            if not self._live[delta.request_id]:
+                del self._live[delta.request_id]
+            if receipt:
+                self._holding.hold(delta, receipt)
+        return delta
+
+
+@functools.cache
+def _warn_of_no_sink() -> None:
+    logging.getLogger("logitsmith.telemetry").warning("a request has a req_id, but no telemetry sink is configured")
+
+
+def _wanted_rows(chunks: list[Chunk]) -> tuple[dict[Sequence, int], dict[Sequence, range]]:
+    """Which packed tokens need logits: a sequence's newest to sample from, and its prompt's to score."""
+    sampled, scored, offset = {}, {}, 0
+    for sequence, start, end in chunks:
+        if end == len(sequence.token_ids) and not sequence.full:
+            sampled[sequence] = offset + end - start - 1
+        unscored = sequence.unscored  # after a preemption, the start of the prompt is scored already
+        if rows := range(offset + max(start, unscored.start) - start, offset + min(end, unscored.stop) - start):
+            scored[sequence] = rows
+        offset += end - start
+    return sampled, scored

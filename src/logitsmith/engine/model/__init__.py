@@ -1,0 +1,1 @@
+"""The model: loading it, its attention over a packed step, and its KV cache."""

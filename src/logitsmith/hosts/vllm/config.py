@@ -1,0 +1,82 @@
+"""What we need to know of a vLLM engine, read from its config."""
+
+import copy
+import importlib
+from typing import Any
+
+from logitsmith.hosts.common.settings import Settings
+from logitsmith.hosts.vllm.v1_plug_ins import optional_module
+
+
+def vocab_size(vllm_config: Any) -> int:
+    return int(vllm_config.model_config.get_vocab_size())
+
+
+def vocabulary_options(vllm_config: Any) -> dict[str, Any]:
+    tokenizer = _tokenizer(vllm_config)
+    return {"tokenizer": tokenizer, "eos_token_ids": _eos_token_ids(vllm_config, tokenizer)}
+
+
+def _tokenizer(vllm_config: Any) -> Any:
+    """vLLM's tokenizer if it is one of transformers'. A copy, since vLLM's threads change the truncation of theirs."""
+    module = optional_module("vllm.tokenizers") or importlib.import_module("vllm.transformers_utils.tokenizer")
+    loaded = module.cached_tokenizer_from_config(vllm_config.model_config)
+    return copy.deepcopy(loaded) if hasattr(loaded, "backend_tokenizer") else None
+
+
+def _eos_token_ids(vllm_config: Any, tokenizer: Any) -> list[int]:
+    listed = vllm_config.model_config.try_get_generation_config().get("eos_token_id")
+    found = [getattr(tokenizer, "eos_token_id", None), *(listed if isinstance(listed, list) else [listed])]
+    return [token for token in found if token is not None and 0 <= token < vocab_size(vllm_config)]
+
+
+def stream_name(vllm_config: Any) -> str:
+    """Names the seeds of unseeded requests: the same on all ranks of one replica, and unlike other replicas'."""
+    parallel = vllm_config.parallel_config
+    return f"{vllm_config.model_config.seed}/{getattr(parallel, 'data_parallel_index', parallel.data_parallel_rank)}"
+
+
+def writes_telemetry(vllm_config: Any) -> bool:
+    """True on one of the ranks of a replica that sample."""
+    groups = importlib.import_module("vllm.distributed.parallel_state")
+    if not groups.model_parallel_is_initialized():
+        return bool(vllm_config.parallel_config.rank == 0)
+    shares_context = getattr(vllm_config.parallel_config, "prefill_context_parallel_size", 1) > 1
+    first = groups.get_tp_group().is_first_rank and (not shares_context or groups.get_pcp_group().is_first_rank)
+    return bool(first and groups.get_pp_group().is_last_rank)
+
+
+def obstacle_to_telemetry(vllm_config: Any) -> str | None:
+    if vllm_config.speculative_config:
+        return "speculative decoding, which does not tell a plug-in which rows became tokens"
+    return "batch-sharded sampling, where no rank sees every row" if _shards_sampling(vllm_config) else None
+
+
+def _shards_sampling(vllm_config: Any) -> bool:
+    return bool(getattr(vllm_config.parallel_config, "enable_batch_sharded_sampling", False))
+
+
+def is_ours(entry: Any) -> bool:
+    """Whether a class, or the name of one, is from this package."""
+    return str(getattr(entry, "__module__", entry)).startswith("logitsmith.hosts.vllm")
+
+
+def obstacle_to_worker(vllm_config: Any, settings: Settings) -> str | None:
+    """Why `Worker` must leave vLLM's sampler in place, as far as the config tells."""
+    model = vllm_config.model_config
+    allowed = vllm_config.device_config.device_type == "cpu" or settings.backend
+    obstacles = {
+        "on a GPU it is opt-in: set LOGITSMITH_BACKEND to portable or triton": not allowed,
+        "speculative decoding is on": vllm_config.speculative_config,
+        "this is a pooling model": model.runner_type == "pooling",
+        f"logprobs_mode is {model.logprobs_mode}": model.logprobs_mode != "raw_logprobs",
+        "vLLM's watermark is on": getattr(vllm_config, "watermark_config", None),
+        "return_sampling_mask is on": getattr(model, "return_sampling_mask", False),
+        "batch-sharded sampling is on": _shards_sampling(vllm_config),
+        "--logits-processors names other classes": not all(map(is_ours, model.logits_processors or ())),
+    }
+    return next((reason for reason, found in obstacles.items() if found), None)
+
+
+def replaces_sampler(vllm_config: Any, settings: Settings) -> bool:
+    return is_ours(vllm_config.parallel_config.worker_cls) and not obstacle_to_worker(vllm_config, settings)

@@ -1,0 +1,1 @@
+"""The `Worker` route: logitsmith draws the token, in place of vLLM's sampler."""

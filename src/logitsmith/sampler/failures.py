@@ -1,0 +1,34 @@
+"""Wording for what goes wrong in a processor."""
+
+import logging
+
+from logitsmith.contracts import Processor
+from logitsmith.contracts.processor import overrides
+from logitsmith.params import InvalidRequest
+from logitsmith.params.errors import one_line
+
+logger = logging.getLogger("logitsmith")
+
+
+class RowFailure(Exception):
+    """Ends one row. Its message is the cause that the caller sees."""
+
+
+def failure_in(name: str, error: Exception) -> RowFailure:
+    logger.debug("processor %r failed", name, exc_info=error)
+    return RowFailure(f"processor {name!r} failed: {type(error).__name__}: {one_line(error)}")
+
+
+def refusal_by(processor: type[Processor], error: BaseException) -> InvalidRequest:
+    """A processor's exception at admission, as a refusal. Built-ins are named after the field that turns them on."""
+    if isinstance(error, InvalidRequest):
+        return error
+    cause = one_line(error)
+    if not isinstance(error, ValueError | TimeoutError):
+        cause = f"{type(error).__name__}: {cause}"
+    if overrides(processor, "_config_from"):
+        refused = InvalidRequest(f"{processor.name}: {cause}", processor.name)
+    else:
+        refused = InvalidRequest(f"processors.{processor.name}: {cause}", "processors")
+    refused.__cause__ = error
+    return refused

@@ -1,0 +1,1 @@
+"""What watches steps and changes no token: telemetry and explain."""

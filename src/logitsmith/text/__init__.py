@@ -1,0 +1,1 @@
+"""From tokens to text, and the stop rules that the engine and every host share."""

@@ -1,7 +1,7 @@
 """Every built-in passes the kit, and a new one cannot be left out."""
 
 from logitsmith import SamplingParams
-from logitsmith.processors import built_ins
+from logitsmith.processors import BUILT_INS
 from logitsmith.registry.registry import Registry
 from logitsmith.testing import check_processor
 from tests.processors.toy import Toy
@@ -18,6 +18,6 @@ REQUESTS = [
 
 
 def test_the_built_ins_pass_the_kit_together():
-    assert {use.processor for params in REQUESTS for use in Registry().resolve(params)} == set(built_ins())
+    assert {use.processor for params in REQUESTS for use in Registry().resolve(params)} == set(BUILT_INS)
     vocabulary = {"tokenizer": TOY.tokenizer, "vocab_size": TOY.size, "eos_token_ids": TOY.eos}
     assert check_processor(params=REQUESTS, favour=["<think>", RUN], schedules=4, **vocabulary).changed

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 import pydantic
@@ -11,7 +11,6 @@ import pydantic
 from logitsmith.contracts.edits import Edits
 from logitsmith.contracts.history import History
 from logitsmith.contracts.vocabulary import Vocabulary
-from logitsmith.params import SamplingParams
 
 if TYPE_CHECKING:
     import torch
@@ -75,15 +74,6 @@ class Processor:
     def note(self, value: Any) -> None:
         """Attach JSON data to the token being sampled or accepted. A later note on that token replaces it."""
         self._note = json.dumps(value, allow_nan=False)
-
-    @classmethod
-    def _config_from(cls, params: SamplingParams) -> Mapping[str, Any] | None:
-        """For built-ins that fields of SamplingParams turn on: the config that these give, or None."""
-        return None
-
-    @classmethod
-    def _edit_together(cls, processors: Sequence[Self]) -> None:
-        """For built-ins that gain from batching: called with the instances whose `edit` is about to run."""
 
 
 class DenseRow(NamedTuple):

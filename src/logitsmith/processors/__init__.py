@@ -1,13 +1,12 @@
-"""The built-in processors, one to a module. A module offers its class as `PROCESSOR`."""
-
-import importlib
-import pkgutil
-from functools import cache
+"""The built-in processors."""
 
 from logitsmith.contracts import Processor
+from logitsmith.processors.golden_tokens import GoldenTokens
+from logitsmith.processors.grammar.processor import Structured
+from logitsmith.processors.phrases.banned_phrases import BannedPhrases
+from logitsmith.processors.repetition.dry import Dry
+from logitsmith.processors.repetition.no_repeat_ngram import NoRepeatNgram
+from logitsmith.processors.thinking.budget import ThinkingBudget
 
-
-@cache
-def built_ins() -> tuple[type[Processor], ...]:
-    modules = (importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
-    return tuple(module.PROCESSOR for module in modules if hasattr(module, "PROCESSOR"))
+# In the order in which they run. A request's `bad_words` come before them all, and plug-ins after.
+BUILT_INS: tuple[type[Processor], ...] = (BannedPhrases, Dry, NoRepeatNgram, Structured, ThinkingBudget, GoldenTokens)

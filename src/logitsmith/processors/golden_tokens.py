@@ -89,6 +89,3 @@ class GoldenTokens(DenseProcessor):
         facts |= {"expected_probability": self._expected_probability(), "label": self.config.label}
         known = {name: value for name, value in facts.items() if value is not None}
         self.note({"event": event, "position": self._position, "expected_token_id": self._expected, **known})
-
-
-PROCESSOR = GoldenTokens

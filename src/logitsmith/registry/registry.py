@@ -15,7 +15,8 @@ from logitsmith.params.bulk import pared
 from logitsmith.params.errors import from_validation_error, one_line, refusal
 from logitsmith.params.sampling import NESTED_KEY
 from logitsmith.params.types import parse_json, plain_json
-from logitsmith.processors import built_ins
+from logitsmith.processors import BUILT_INS
+from logitsmith.processors.field_processor import FieldProcessor
 from logitsmith.processors.phrases.bad_words import BadWords
 from logitsmith.registry import loading
 from logitsmith.telemetry.target import KEYS as TELEMETRY_KEYS
@@ -43,15 +44,15 @@ class Registry:
         if isinstance(processors, str | type):
             raise TypeError("processors must be a list of classes or strings")
         plug_ins = [] if isinstance(processors, Only) else loading.installed()
-        given = [processor for processor in map(loading.load, processors) if processor not in built_ins()]
+        given = [processor for processor in map(loading.load, processors) if processor not in BUILT_INS]
         # Naming an installed plug-in, to give it settings or a place in the order, does not register it twice.
         plug_ins = [plug_in for plug_in in plug_ins if _origin(plug_in) not in map(_origin, given)]
         # Those that lack a required setting are not offered: installing a package must not stop every sampler.
         self.unconfigured = [plug_in for plug_in in plug_ins if getattr(plug_in, "settings", ...) is None]
-        self.by_field = [processor for processor in built_ins() if overrides(processor, "_config_from")]
-        self.by_name = {processor.name: processor for processor in built_ins() if processor not in self.by_field}
+        self.by_field = [processor for processor in BUILT_INS if issubclass(processor, FieldProcessor)]
+        self.by_name = {processor.name: processor for processor in BUILT_INS if processor not in self.by_field}
         self.batch_processors: list[type[BatchProcessor]] = []
-        self.ordered: list[Any] = list(built_ins())  # classes of every kind, in the order in which they run
+        self.ordered: list[Any] = list(BUILT_INS)  # classes of every kind, in the order in which they run
         for processor in (*plug_ins, *given):
             if processor not in self.unconfigured:
                 self._register(processor)
@@ -79,7 +80,7 @@ class Registry:
         uses = [
             Use(processor, _config(processor, given, ""))
             for processor in self.by_field
-            if (given := processor._config_from(params)) is not None
+            if (given := processor.config_from(params)) is not None
         ]
         chosen = self._chosen(params)
         for name, processor in self.by_name.items():

@@ -3,9 +3,9 @@
 import logging
 
 from logitsmith.contracts import Processor
-from logitsmith.contracts.processor import overrides
 from logitsmith.params import InvalidRequest
 from logitsmith.params.errors import one_line
+from logitsmith.processors.field_processor import FieldProcessor
 
 logger = logging.getLogger("logitsmith")
 
@@ -26,7 +26,7 @@ def refusal_by(processor: type[Processor], error: BaseException) -> InvalidReque
     cause = one_line(error)
     if not isinstance(error, ValueError | TimeoutError):
         cause = f"{type(error).__name__}: {cause}"
-    if overrides(processor, "_config_from"):
+    if issubclass(processor, FieldProcessor):
         refused = InvalidRequest(f"{processor.name}: {cause}", processor.name)
     else:
         refused = InvalidRequest(f"processors.{processor.name}: {cause}", "processors")

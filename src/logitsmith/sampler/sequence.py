@@ -15,6 +15,7 @@ from logitsmith.kernels import rng
 from logitsmith.kernels.layout import NONE
 from logitsmith.kernels.state import State
 from logitsmith.params import SamplingParams
+from logitsmith.processors.field_processor import BatchingProcessor
 from logitsmith.sampler.admission.plan import Plan, tallied
 from logitsmith.sampler.failures import RowFailure, failure_in, refusal_by
 
@@ -75,7 +76,7 @@ class Sequence:
         self.window = max(params.penalty_last_n, 0) if plan.settings["penalised"] else 0  # 0: the whole history
         self.attached = [self._attach(index) for index in range(len(plan.uses))]
         self.editors = [attached for attached in self.attached if attached.edits]
-        self.batching = [attached for attached in self.editors if _overrides(attached.processor, "_edit_together")]
+        self.batching = [attached for attached in self.editors if issubclass(attached.processor, BatchingProcessor)]
         self.followers = [attached for attached in self.attached if attached.accepts]
         self.dense = [attached for attached in self.attached if attached.dense]
         self.follows = bool(self.followers or self.window)  # whether a commit needs more than the kernel's tally

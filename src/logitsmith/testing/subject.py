@@ -5,6 +5,7 @@ from typing import Any
 
 from logitsmith.batch import BatchProcessor, BatchUpdate
 from logitsmith.params import SamplingParams
+from logitsmith.processors.field_processor import FieldProcessor
 from logitsmith.registry import loading
 from logitsmith.registry.registry import Only
 from logitsmith.sampler import Sampler
@@ -59,7 +60,7 @@ class Subject:
         name = str(getattr(self.processor, "name", ""))
         if not config and name in {**(params.processors or {}), **(params.extra_args or {})}:
             return params
-        if not config and self.processor._config_from(params) is not None:
+        if not config and issubclass(self.processor, FieldProcessor) and self.processor.config_from(params) is not None:
             return params
         return params.replace(processors={**(params.processors or {}), name: config})
 

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple, Self
 
 import pydantic
 
-from logitsmith.contracts import Edits, History, Processor, Vocabulary
+from logitsmith.contracts import Edits, History, Vocabulary
 from logitsmith.params import SamplingParams
 from logitsmith.params.structured import StructuredOutputs
+from logitsmith.processors.field_processor import BatchingProcessor
 from logitsmith.processors.grammar.parser import Grammar, Parser
 from logitsmith.processors.grammar.preamble import Preamble, Progress
 from logitsmith.processors.thinking.markers import MarkerConfig
@@ -18,7 +19,7 @@ class Compiled(NamedTuple):
     preamble: Preamble | None
 
 
-class Structured(Processor):
+class Structured(BatchingProcessor):
     """Masks every token that would leave the grammar, and every EOS and stop id until the grammar may end."""
 
     name = "structured_outputs"
@@ -30,7 +31,7 @@ class Structured(Processor):
         after_thinking: MarkerConfig | None
 
     @classmethod
-    def _config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
+    def config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
         if params.structured_outputs is None:
             return None
         return {
@@ -79,8 +80,5 @@ class Structured(Processor):
         del self._progress[len(self._progress) - (count - answered) :]
 
     @classmethod
-    def _edit_together(cls, processors: Sequence[Self]) -> None:
+    def before_edits(cls, processors: Sequence[Self]) -> None:
         Parser.fill_together([processor._parser for processor in processors])
-
-
-PROCESSOR = Structured

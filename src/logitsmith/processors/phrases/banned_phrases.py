@@ -8,9 +8,10 @@ import numpy as np
 import pydantic
 from numpy.typing import NDArray
 
-from logitsmith.contracts import Edits, History, Processor, Vocabulary
+from logitsmith.contracts import Edits, History, Vocabulary
 from logitsmith.kernels import bitmask
 from logitsmith.params import SamplingParams, limits
+from logitsmith.processors.field_processor import FieldProcessor
 from logitsmith.processors.phrases.token_index import TokenIndex, index_of
 from logitsmith.processors.prefixes import begins_one, span
 
@@ -103,7 +104,7 @@ class Phrases:
         return [(token, text) for token, text in texts if not self._alphabet.isdisjoint(text)]
 
 
-class BannedPhrases(Processor):
+class BannedPhrases(FieldProcessor):
     """Keeps phrases out of the output's text, however it is tokenised. The prompt's text does not count."""
 
     name = "banned_phrases"
@@ -116,7 +117,7 @@ class BannedPhrases(Processor):
         hide_eos: bool
 
     @classmethod
-    def _config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
+    def config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
         if not params.banned_phrases:
             return None
         return {
@@ -143,6 +144,3 @@ class BannedPhrases(Processor):
 
     def rollback(self, count: int) -> None:
         del self._endings[len(self._endings) - count :]
-
-
-PROCESSOR = BannedPhrases

@@ -10,16 +10,17 @@ import numpy as np
 import pydantic
 from pydantic import Field
 
-from logitsmith.contracts import Edits, History, Processor, Vocabulary
+from logitsmith.contracts import Edits, History, Vocabulary
 from logitsmith.params import SamplingParams, limits
 from logitsmith.params.errors import refusal
 from logitsmith.params.types import Phrase
+from logitsmith.processors.field_processor import FieldProcessor
 from logitsmith.processors.repetition.dry_breakers import DEFAULT_BREAKERS, Breakers, shared_breakers
 
 _LOG_LARGEST = math.log(float(np.finfo(np.float32).max))
 
 
-class Dry(Processor):
+class Dry(FieldProcessor):
     """A token that would extend a repeat of length L >= allowed_length loses multiplier * base ** (L - allowed_length).
 
     The penalty stops growing at the largest float32. A repeat starts after the token in which the last sequence breaker
@@ -36,7 +37,7 @@ class Dry(Processor):
         breakers: tuple[Phrase, ...] | None = None
 
     @classmethod
-    def _config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
+    def config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
         window = limits.MAX_COUNT if params.dry_penalty_last_n == -1 else params.dry_penalty_last_n
         if params.dry_multiplier == 0 or window <= params.dry_allowed_length:
             return None
@@ -98,6 +99,3 @@ def _bias_by_length(multiplier: float, base: float, allowed_length: int) -> Call
 def _steps_to_largest(multiplier: float, base: float) -> int:
     """How many tokens past the allowed length the penalty goes on growing. Longer repeats need not be measured."""
     return math.ceil(max(_LOG_LARGEST - math.log(multiplier), 0) / math.log(base)) if base > 1 else 0
-
-
-PROCESSOR = Dry

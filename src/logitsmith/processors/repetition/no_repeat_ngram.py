@@ -5,13 +5,14 @@ from typing import Any
 
 import pydantic
 
-from logitsmith.contracts import Edits, History, Processor, Vocabulary
+from logitsmith.contracts import Edits, History, Vocabulary
 from logitsmith.kernels import bitmask
 from logitsmith.params import SamplingParams, limits
 from logitsmith.params.errors import refusal
+from logitsmith.processors.field_processor import FieldProcessor
 
 
-class NoRepeatNgram(Processor):
+class NoRepeatNgram(FieldProcessor):
     """Masks each token that would complete an n-gram which the prompt and output already hold, within the window."""
 
     name = "no_repeat_ngram_size"
@@ -22,7 +23,7 @@ class NoRepeatNgram(Processor):
         exempt_ids: tuple[pydantic.NonNegativeInt, ...] = ()
 
     @classmethod
-    def _config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
+    def config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
         window = limits.MAX_COUNT if params.no_repeat_ngram_window is None else params.no_repeat_ngram_window
         if not 0 < params.no_repeat_ngram_size <= window:
             return None
@@ -53,6 +54,3 @@ class NoRepeatNgram(Processor):
 
     def rollback(self, count: int) -> None:
         self._index.truncate(self._index.length - count)
-
-
-PROCESSOR = NoRepeatNgram

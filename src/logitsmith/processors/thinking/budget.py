@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import pydantic
 
-from logitsmith.contracts import Edits, History, Processor, Vocabulary
+from logitsmith.contracts import Edits, History, Vocabulary
 from logitsmith.params import SamplingParams
+from logitsmith.processors.field_processor import FieldProcessor
 from logitsmith.processors.thinking.markers import Marker, MarkerConfig, Markers, Place, token_ids
 
 
@@ -22,7 +23,7 @@ class Tally(NamedTuple):
     closed: int | None = None  # how far into `Closing.tokens` the block is, once the budget is spent
 
 
-class ThinkingBudget(Processor):
+class ThinkingBudget(FieldProcessor):
     """Prefers the closing tokens and never forces them, so a mask can delay the end but cannot fail the request."""
 
     name = "thinking_token_budget"
@@ -34,7 +35,7 @@ class ThinkingBudget(Processor):
         closing_phrase: Marker | None
 
     @classmethod
-    def _config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
+    def config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
         if params.thinking_token_budget is None or _leaves_no_room_to_think(params):
             return None
         return {
@@ -107,6 +108,3 @@ def _leaves_no_room_to_think(params: SamplingParams) -> bool:
     """Whether the whole output is JSON or a choice. A closing phrase would then land inside one of its strings."""
     language = params.structured_outputs
     return bool(language and not (params.structured_outputs_after_thinking or language.regex or language.grammar))
-
-
-PROCESSOR = ThinkingBudget

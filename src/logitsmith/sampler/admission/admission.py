@@ -11,6 +11,7 @@ from logitsmith.contracts import Edits, Vocabulary
 from logitsmith.contracts.processor import overrides
 from logitsmith.params import InvalidRequest, SamplingParams, limits
 from logitsmith.params.errors import refusal
+from logitsmith.processors.field_processor import FieldProcessor
 from logitsmith.registry.registry import Registry
 from logitsmith.sampler.admission.plan import Plan, make_plan, token_array
 from logitsmith.sampler.admission.preparation import Preparer, has_failed, when_all
@@ -65,7 +66,7 @@ class Admission:
 
 def _check_first_token(sequence: Sequence) -> None:
     """Refuse parameters whose built-in masks, such as a grammar and an allow-list, have no first token in common."""
-    built_in = [attached for attached in sequence.editors if overrides(attached.processor, "_config_from")]
+    built_in = [attached for attached in sequence.editors if issubclass(attached.processor, FieldProcessor)]
     if not built_in:
         return
     edits = Edits(sequence.vocabulary.size)

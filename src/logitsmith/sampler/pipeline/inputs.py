@@ -103,7 +103,7 @@ def _edit_together(sequences: list[Sequence]) -> None:
             groups[attached.processor].append(attached.instance)
     for processor, instances in groups.items():
         try:
-            processor._edit_together(instances)
+            processor.before_edits(instances)
         except Exception:  # it only saves time: each `edit` now does its own work, and fails alone
             logger.debug("%s could not edit rows together", processor.name, exc_info=True)
 

@@ -1,0 +1,25 @@
+"""The base class of the built-ins that fields of `SamplingParams` turn on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from logitsmith.contracts import Processor
+from logitsmith.params import SamplingParams
+
+
+class FieldProcessor(Processor):
+    """Its `name` is that of the main field, so that refusals and explain speak in the request's own terms."""
+
+    @classmethod
+    def config_from(cls, params: SamplingParams) -> Mapping[str, Any] | None:
+        """The config that the request's fields give, or None if they leave the processor off."""
+        raise NotImplementedError
+
+
+class BatchingProcessor(FieldProcessor):
+    """A built-in whose `edit` is cheaper if the work of all its rows is first done together."""
+
+    @classmethod
+    def before_edits(cls, processors: Sequence[Self]) -> None:
+        """Called once in a step, with the instances whose `edit` is about to run."""
+        raise NotImplementedError

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logitsmith import LLM, InvalidRequest, Processor, SamplingParams
-from logitsmith.engine import Result
+from logitsmith.engine.results import add_delta, empty_result
 from tests.engine.tiny import drain, random_prompts
 
 ENDLESS = SamplingParams(ignore_eos=True)
@@ -48,10 +48,10 @@ def test_under_churn_every_request_equals_its_solo_run(cramped, events):
     engine.check_idle()
     assert sum(bool(delta.finish_reason) for delta in deltas) == sum(request.params.n for request in requests)
     for request in requests:
-        result, (solo,) = Result._empty(request), cramped.generate(request.prompt_ids, request.params)
+        result, (solo,) = empty_result(request), cramped.generate(request.prompt_ids, request.params)
         for delta in deltas:
             if delta.request_id == request.id:
-                result._add(delta)
+                add_delta(result, delta)
         for choice, whole in zip(result.choices, tokens_of(solo), strict=True):
             assert choice.token_ids == (whole[: len(choice.token_ids)] if choice.finish_reason == "abort" else whole)
 
@@ -151,7 +151,7 @@ def test_a_late_refusal_ends_all_choices_of_that_request_alone(make_llm, stage):
     )
     failed = [delta for delta in deltas if delta.request_id == 0]
     assert [(delta.index, delta.finish_reason) for delta in failed] == [(index, "error") for index in range(3)]
-    assert all("not today" in delta.error and isinstance(delta._refusal, InvalidRequest) for delta in failed)
+    assert all("not today" in delta.error and isinstance(delta.refusal, InvalidRequest) for delta in failed)
     assert [delta.finish_reason for delta in deltas if delta.request_id == 1] == [None, "length"]
 
 

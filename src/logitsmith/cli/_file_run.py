@@ -15,6 +15,7 @@ from logitsmith.cli._request_file import BadLine, RequestLine
 from logitsmith.cli._result_file import recover, result_json
 from logitsmith.cli._terminal import json_line, report, write_json
 from logitsmith.engine import LLM, Delta, Engine, Request, Result
+from logitsmith.engine.results import RefusedDelta, add_delta, empty_result
 from logitsmith.params import InvalidRequest
 
 
@@ -72,15 +73,15 @@ class FileRun:
             self._fail(line.number, str(error))
         else:
             engine.submit(request)
-            self._running[request.id] = line, request, Result._empty(request)
+            self._running[request.id] = line, request, empty_result(request)
 
     def _collect(self, delta: Delta, write: Callable[[Any], None]) -> None:
         line, request, result = self._running[delta.request_id]
-        result._add(delta)
-        if not result._finished:
+        add_delta(result, delta)
+        if not all(choice.finish_reason for choice in result.choices):
             return
         del self._running[delta.request_id]
-        if delta._refusal is None:  # a refused line has no result, so that it runs once it is put right
+        if not isinstance(delta, RefusedDelta):  # a refused line has no result, so that it runs once it is put right
             names = {"line": line.number, "id": line.fields.get("id"), "key": line.key}
             write(names | result_json(result, request.params))
         if error := next((choice.error for choice in result.choices if choice.error), None):

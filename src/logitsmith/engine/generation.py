@@ -3,7 +3,8 @@
 from collections.abc import Container
 
 from logitsmith.contracts import TokenDetail
-from logitsmith.engine.results import Delta, FinishReason, Request
+from logitsmith.engine.results import Delta, FinishReason, RefusedDelta, Request
+from logitsmith.params import InvalidRequest
 from logitsmith.text.detokenizer import Detokenizer, StopStrings
 
 
@@ -60,9 +61,11 @@ class Sequence:
         delta.token_ids, delta.details = [token_id], [detail]
         return delta
 
-    def end(self, reason: FinishReason, error: str | None = None) -> Delta:
+    def end(self, reason: FinishReason, error: str | BaseException | None = None) -> Delta:
         delta = self._delta(self._stops.flush())
-        delta.finish_reason, delta.error = reason, error
+        if isinstance(error, InvalidRequest):
+            delta = RefusedDelta(delta.request_id, delta.index, delta.text, refusal=error)
+        delta.finish_reason, delta.error = reason, None if error is None else str(error)
         return delta
 
     def _write(self, piece: str) -> Delta:

@@ -13,7 +13,7 @@ from logitsmith.engine.loop import Engine
 from logitsmith.engine.model.cache import KVCache, affordable_tokens
 from logitsmith.engine.model.loading import Model
 from logitsmith.engine.prompts import Prompt
-from logitsmith.engine.results import Delta, Request, Result
+from logitsmith.engine.results import Delta, Request, Result, add_delta, empty_result
 from logitsmith.engine.scheduler import Scheduler
 from logitsmith.params import InvalidRequest, SamplingParams, defaults
 from logitsmith.params.errors import refusal
@@ -74,10 +74,10 @@ class LLM:
     def generate(self, prompts: Prompts, params: Params = None) -> list[Result]:
         """Complete each prompt, with one `SamplingParams` for all or one for each. Results are in prompt order."""
         requests = self._requests(prompts, params)
-        results = {request.id: Result._empty(request) for request in requests}
+        results = {request.id: empty_result(request) for request in requests}
         with closing(self._deltas(requests)) as deltas:
             for delta in deltas:
-                results[delta.request_id]._add(delta)
+                add_delta(results[delta.request_id], delta)
         return list(results.values())
 
     def chat(

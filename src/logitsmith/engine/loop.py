@@ -139,7 +139,7 @@ class Engine:
         if request.ready.cancelled():
             return self.abort(request.id)
         if error := request.ready.exception():
-            return self._refuse(request, error)
+            return self._end_request(request.id, "error", error)
         sequences = list(self._live[request.id].values())
         if sequences[0].full and not sequences[0].unscored:  # nothing to ask of the model
             return self._end_request(request.id, "length")
@@ -164,7 +164,7 @@ class Engine:
                 sequence.key, request.params, prompt_ids=prompt_ids, output_ids=output_ids, choice=sequence.index
             )
         except InvalidRequest as error:
-            return self._refuse(request, error)
+            return self._end_request(request.id, "error", error)
         return []
 
     def _run(self, chunks: list[Chunk]) -> list[Delta]:
@@ -203,13 +203,9 @@ class Engine:
             deltas.append(self._settle(sequence, delta))
         return deltas
 
-    def _refuse(self, request: Request, error: BaseException) -> list[Delta]:
-        deltas = self._end_request(request.id, "error", str(error))
-        for delta in deltas:
-            delta._refusal = error if isinstance(error, InvalidRequest) else None
-        return deltas
-
-    def _end_request(self, request_id: Hashable, reason: FinishReason, error: str | None = None) -> list[Delta]:
+    def _end_request(
+        self, request_id: Hashable, reason: FinishReason, error: str | BaseException | None = None
+    ) -> list[Delta]:
         self._preparing.pop(request_id, None)
         sequences = list(self._live.get(request_id, {}).values())
         deltas = [self._settle(sequence, sequence.end(reason, error)) for sequence in sequences]

@@ -37,7 +37,13 @@ class Delta:
     stop_reason: str | int | None = None
     error: str | None = None
     telemetry_lost: int | None = None  # on the last delta of a choice that is logged: records lost, 0 if none
-    _refusal: InvalidRequest | None = field(default=None, repr=False)  # if `error` is a fault in the request
+
+
+@dataclass(slots=True)
+class RefusedDelta(Delta):
+    """The last delta of a choice whose request proved to be at fault only once it was prepared or admitted."""
+
+    refusal: InvalidRequest = field(kw_only=True, repr=False)
 
 
 @dataclass(slots=True)
@@ -62,19 +68,16 @@ class Result:
     choices: list[Choice]
     prompt_details: list[TokenDetail | None] | None = field(default=None, repr=False)  # the first token has none
 
-    @classmethod
-    def _empty(cls, request: Request) -> "Result":
-        return cls(request.prompt_ids, [Choice(index) for index in range(request.params.n)])
 
-    @property
-    def _finished(self) -> bool:
-        return all(choice.finish_reason for choice in self.choices)
+def empty_result(request: Request) -> Result:
+    return Result(request.prompt_ids, [Choice(index) for index in range(request.params.n)])
 
-    def _add(self, delta: Delta) -> None:
-        choice = self.choices[delta.index]
-        choice.text += delta.text
-        choice.token_ids += delta.token_ids
-        choice.details += delta.details
-        choice.finish_reason, choice.stop_reason, choice.error = delta.finish_reason, delta.stop_reason, delta.error
-        choice.telemetry_lost = delta.telemetry_lost
-        self.prompt_details = self.prompt_details or delta.prompt_details
+
+def add_delta(result: Result, delta: Delta) -> None:
+    choice = result.choices[delta.index]
+    choice.text += delta.text
+    choice.token_ids += delta.token_ids
+    choice.details += delta.details
+    choice.finish_reason, choice.stop_reason, choice.error = delta.finish_reason, delta.stop_reason, delta.error
+    choice.telemetry_lost = delta.telemetry_lost
+    result.prompt_details = result.prompt_details or delta.prompt_details

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 from logitsmith.engine import Delta, Engine, Request
+from logitsmith.engine.results import RefusedDelta
 from logitsmith.server.errors import ApiError
 from logitsmith.server.worker import Worker
 
@@ -162,7 +163,7 @@ class EngineLoop:
 
 
 def _failure(delta: Delta) -> ApiError:
-    if delta._refusal:
-        return ApiError.refusing(delta._refusal)
+    if isinstance(delta, RefusedDelta):
+        return ApiError.refusing(delta.refusal)
     # Not a 5xx, which clients retry: the server is sound, and the same request would most likely fail again.
     return ApiError(422, delta.error or "the request was aborted", code="generation_failed")

@@ -8,7 +8,7 @@ import pytest
 from logitsmith import InvalidRequest, Processor, SamplingParams
 from logitsmith.params import limits
 from logitsmith.processors.golden_tokens import GoldenTokens
-from logitsmith.registry.registry import Only, Registry
+from logitsmith.registry.registry import Registry
 
 UNKNOWN = {f"k{at}": 0 for at in range(200)}
 BAD_ITEMS = [None] * 50
@@ -60,7 +60,7 @@ def errors_behind(refused):
 
 
 def config_of(processor, given):
-    (use,) = Registry(Only([processor])).resolve(SamplingParams(processors={processor.name: given}))
+    (use,) = Registry([processor], with_plug_ins=False).resolve(SamplingParams(processors={processor.name: given}))
     return use.config
 
 

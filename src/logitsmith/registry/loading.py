@@ -36,7 +36,7 @@ def load(given: Any) -> Any:
         return _checked(given, repr(given))
     target, _, query = given.partition("?")
     try:
-        found = _find(target)
+        found = find(target)
     except (Exception, SystemExit) as error:  # a script that exits when imported must not pass for success
         raise ValueError(f"cannot load the processor {target!r}: {type(error).__name__}: {error}") from error
     processor = _checked(found, repr(target))
@@ -67,7 +67,7 @@ def _checked(processor: Any, source: str) -> Any:
     raise ValueError(problem + "; logitsmith.batch.from_callable wraps a per-request callable" * callable(processor))
 
 
-def _find(target: str) -> Any:
+def find(target: str) -> Any:
     module, colon, name = target.rpartition(":")
     if colon:
         return reduce(getattr, name.split("."), _from_file(Path(module)) if module.endswith(".py") else _import(module))

@@ -48,7 +48,7 @@ class Sampler:
         *,
         eos_token_ids: Iterable[int] = (),
         tokenizer: Any = None,
-        processors: Iterable[Any] = (),
+        processors: Iterable[Any] | Registry = (),
         device: str | torch.device = "cpu",
         seed: int | None = None,
         backend: Literal["cpu", "portable", "triton"] | None = None,
@@ -62,7 +62,7 @@ class Sampler:
         self._on_cpu = self._device.type == "cpu"
         known = self.vocabulary._known
         self._state = State(self.vocabulary.size, None if known is None else bitmask.pack(known))
-        self._registry = Registry(processors)
+        self._registry = processors if isinstance(processors, Registry) else Registry(processors)
         self._backend = make_backend(backend, self._device)
         self._admission = Admission(self.vocabulary, self._registry, seed)
         driver = BatchDriver(self._registry.batch_processors, self.vocabulary.size, self._device)

@@ -7,7 +7,7 @@ from logitsmith.batch import BatchProcessor, BatchUpdate
 from logitsmith.params import SamplingParams
 from logitsmith.processors.field_processor import FieldProcessor
 from logitsmith.registry import loading
-from logitsmith.registry.registry import Only
+from logitsmith.registry.registry import Registry
 from logitsmith.sampler import Sampler
 
 _VOCAB_SIZE = 64
@@ -32,7 +32,9 @@ class Subject:
         # Whether requests that do not ask are meant to be changed too.
         self.always = bool(getattr(self.processor, "always", False)) or SamplingParams() in self.variants
         self.last_update: BatchUpdate | None = None  # the first since it was last cleared
-        self._registered = Only([self._observed()] if self.is_batch else filter(None, [self.processor]))
+        self._registered = Registry(
+            [self._observed()] if self.is_batch else filter(None, [self.processor]), with_plug_ins=False
+        )
         given = [*configs, *(each.extra_args or each.processors for each in params)]
         runs = [*_runs_in(given), *_runs_in(favour)]
         self.vocab_size = vocab_size or (_size_of(tokenizer) if tokenizer else _size_for(runs))
@@ -76,7 +78,7 @@ class Subject:
 
     def _claims_invariance(self) -> bool:
         if self.is_batch:
-            return self._sampler._dense._driver.is_invariant(self._registered[0])
+            return self._sampler._dense._driver.is_invariant(self._registered.batch_processors[0])
         return bool(getattr(self.processor, "argmax_invariant", False))
 
 

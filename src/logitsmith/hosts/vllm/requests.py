@@ -19,7 +19,7 @@ from logitsmith.hosts.vllm import config as facts
 from logitsmith.hosts.vllm import v1_plug_ins as legacy
 from logitsmith.hosts.vllm.translate import Translator
 from logitsmith.params import InvalidRequest, SamplingParams
-from logitsmith.registry.registry import Only
+from logitsmith.registry.registry import Registry
 from logitsmith.sampler import Sampler
 
 logger = logging.getLogger("vllm.logitsmith")  # under vLLM's own, to share its handlers and level
@@ -105,7 +105,7 @@ class Core:
     def warm_up(self, dtype: torch.dtype) -> None:
         """So that no step waits for the kernels to compile, which a GPU's do for each width and dtype."""
         size = self.sampler.vocabulary.size
-        sampler = Sampler(size, device=self._device, backend=self._backend, processors=Only())
+        sampler = Sampler(size, device=self._device, backend=self._backend, processors=Registry(with_plug_ins=False))
         for request_id in range(2):
             sampler.add(request_id, SamplingParams(presence_penalty=1))
         sampler.step(torch.zeros(2, size, dtype=dtype, device=self._device), range(2))

@@ -40,7 +40,7 @@ def load_plug_in(entry: Any) -> type | None:
     """The class that a `processors` entry names, if it follows the rows of a batch itself."""
     if isinstance(entry, str) and "?" not in entry:
         try:
-            entry = loading._find(entry)
+            entry = loading.find(entry)
         except (Exception, SystemExit) as error:
             is_removed = isinstance(error, ModuleNotFoundError) and error.name == V1_MODULE
             hint = "; set LOGITSMITH_ALIAS_V1=1 to supply it" * is_removed

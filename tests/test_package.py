@@ -38,7 +38,7 @@ def test_the_wheel_is_pure_python_and_holds_every_file_of_the_package(tmp_path):
     (wheel,) = tmp_path.glob("dist/*-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == wanted
-    assert {"logitsmith/server/static/index.html", "logitsmith/py.typed"} <= wanted
+    assert {"logitsmith/server/inspector/static/index.html", "logitsmith/py.typed"} <= wanted
 
 
 def test_the_import_loads_no_library():

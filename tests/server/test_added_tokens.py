@@ -4,9 +4,9 @@ import pytest
 from tokenizers import pre_tokenizers, processors
 
 from logitsmith import LLM
-from logitsmith.server.intake import Intake
-from logitsmith.server.protocol import CompletionRequest
-from logitsmith.server.replies import CompletionReply, _offsets_in
+from logitsmith.server.openai.protocol import CompletionRequest
+from logitsmith.server.openai.replies import CompletionReply, _offsets_in
+from logitsmith.server.openai.request_builder import RequestBuilder
 from tests.engine.tiny import TURN, drain, make_tokenizer, save_model
 from tests.server.replies import encode, only
 
@@ -27,7 +27,7 @@ def test_what_the_tokenizer_adds_is_scored_but_not_echoed(engine, add, ids, offs
     fields = {"prompt": "a b", "echo": True, "logprobs": 0, "max_tokens": 0, "return_token_ids": True}
     body = CompletionRequest.parse(fields | {"add_special_tokens": add})
     reply = CompletionReply(body, "bos", engine.sampler.vocabulary)
-    reply.requests = Intake(engine).requests(body, reply.prompts, reply.id)
+    reply.requests = RequestBuilder(engine).requests(body, reply.prompts, reply.id)
     engine.submit(reply.requests[0])
     (delta,) = drain(engine)
     delta.request_id = 0

@@ -4,7 +4,7 @@ from concurrent.futures import Future
 import pytest
 import torch
 
-from logitsmith.server.cores import Cores
+from logitsmith.server.runtime.cores import Cores
 
 
 @pytest.mark.parametrize(("cores", "during"), [(2, 1), (8, 2)])

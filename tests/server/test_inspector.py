@@ -24,7 +24,7 @@ def test_the_page_may_load_only_its_own_files(server):
     policy = server.http.get("/").headers["content-security-policy"]
     sources = {source for rule in policy.split("; ") for source in rule.split()[1:]}
     assert policy.startswith("default-src 'none'") and sources == {"'none'", "'self'", "'script'"}
-    for file in files("logitsmith.server").joinpath("static").iterdir():
+    for file in files("logitsmith.server.inspector").joinpath("static").iterdir():
         assert re.findall(r"https?://[^\"\s]+", file.read_text("utf-8")) in ([], ["http://www.w3.org/2000/svg"])
 
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from logitsmith.contracts import TokenDetail
-from logitsmith.server.logprobs import IMPOSSIBLE, Logprobs
+from logitsmith.server.openai.logprobs import IMPOSSIBLE, Logprobs
 from tests.engine.tiny import TURN, VOCAB
 from tests.server.live import strict_json
 from tests.server.replies import encode, joined, only, saying

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from logitsmith.server.encoding import BLOCK_CHARACTERS, blocks, encode, pieces
+from logitsmith.server.runtime.json_writer import BLOCK_CHARACTERS, blocks, encode, pieces
 from tests.server.live import events
 from tests.server.replies import joined, only, rounded
 

@@ -4,7 +4,7 @@ import inspect
 import re
 
 from logitsmith.cli.serve import command
-from logitsmith.server.protocol import ChatRequest, CompletionRequest
+from logitsmith.server.openai.protocol import ChatRequest, CompletionRequest
 from tests import manual
 
 PAGE = "docs/server.md"

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from logitsmith.params import InvalidRequest, limits
-from logitsmith.server.protocol import CompletionRequest
+from logitsmith.server.openai.protocol import CompletionRequest
 from tests.engine.tiny import CONTEXT, VOCAB
 from tests.params.test_bulk import UNKNOWN, errors_behind
 from tests.server.live import events

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from logitsmith import SamplingParams
-from logitsmith.server.foreign import HARMLESS, UNSUPPORTED
-from logitsmith.server.protocol import ChatRequest, CompletionRequest
+from logitsmith.server.openai.protocol import ChatRequest, CompletionRequest
+from logitsmith.server.openai.unsupported import HARMLESS, UNSUPPORTED
 from tests.engine.tiny import CONTEXT
 from tests.server.replies import encode, only, saying
 

@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from logitsmith import LLM
 from logitsmith.cli import main
 from logitsmith.server.app import create_app
-from logitsmith.server.loop import EngineLoop
-from logitsmith.server.service import Service
+from logitsmith.server.runtime.loop import EngineLoop
+from logitsmith.server.runtime.service import Service
 from logitsmith.telemetry import JsonLinesSink, Telemetry
 from tests.engine.tiny import save_model
 

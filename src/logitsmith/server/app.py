@@ -9,11 +9,13 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from logitsmith.params import InvalidRequest
-from logitsmith.server import inspector, openapi, wire
-from logitsmith.server.errors import ApiError, internal
-from logitsmith.server.protocol import ChatRequest, CompletionRequest
-from logitsmith.server.replies import ChatReply, CompletionReply
-from logitsmith.server.service import Service
+from logitsmith.server.inspector.routes import inspector_router
+from logitsmith.server.openai import openapi
+from logitsmith.server.openai.errors import ApiError, internal
+from logitsmith.server.openai.protocol import ChatRequest, CompletionRequest
+from logitsmith.server.openai.replies import ChatReply, CompletionReply
+from logitsmith.server.runtime import transport
+from logitsmith.server.runtime.service import Service
 
 
 def create_app(service: Service) -> FastAPI:
@@ -24,7 +26,7 @@ def create_app(service: Service) -> FastAPI:
     for router in (_generation(service), _models(service)):
         app.include_router(router, prefix="/v1", dependencies=[Depends(service.authorize)])
     app.include_router(_operations(service))
-    app.include_router(inspector.router(service), include_in_schema=False)
+    app.include_router(inspector_router(service), include_in_schema=False)
     for kind in (ApiError, InvalidRequest, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     app.openapi = functools.cache(lambda: openapi.document(app))  # type: ignore[method-assign]
@@ -55,12 +57,12 @@ def _models(service: Service) -> APIRouter:
     @router.get("/models")
     async def list_models() -> Response:
         """The one model that is served."""
-        return wire.json_response({"object": "list", "data": [card]})
+        return transport.json_response({"object": "list", "data": [card]})
 
     @router.get("/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
         service.check_model(name)
-        return wire.json_response(card)
+        return transport.json_response(card)
 
     return router
 
@@ -72,7 +74,7 @@ def _operations(service: Service) -> APIRouter:
     async def health() -> Response:
         """200 while requests are served, however busy; 503 once the engine has died."""
         service.loop.check()
-        return wire.json_response({"status": "ok"})
+        return transport.json_response({"status": "ok"})
 
     @router.get("/metrics", response_class=Response)
     async def metrics() -> Response:
@@ -85,7 +87,7 @@ def _operations(service: Service) -> APIRouter:
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         body = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}").body
-        return wire.json_response(body, error.status_code, dict(error.headers or {}))
+        return transport.json_response(body, error.status_code, dict(error.headers or {}))
     if isinstance(error, InvalidRequest):
-        return wire.error_response(ApiError.refusing(error))
-    return wire.error_response(error if isinstance(error, ApiError) else internal())
+        return transport.error_response(ApiError.refusing(error))
+    return transport.error_response(error if isinstance(error, ApiError) else internal())

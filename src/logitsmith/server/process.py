@@ -19,10 +19,10 @@ import uvicorn
 
 from logitsmith.engine import Engine
 from logitsmith.server.app import create_app
-from logitsmith.server.errors import ApiError
-from logitsmith.server.loop import EngineLoop
-from logitsmith.server.service import Service
-from logitsmith.server.worker import probe
+from logitsmith.server.openai.errors import ApiError
+from logitsmith.server.runtime.loop import EngineLoop
+from logitsmith.server.runtime.service import Service
+from logitsmith.server.runtime.worker import probe
 
 _TICK_SECONDS = 0.1
 # The engine lets go of the GIL in each of a step's thousand torch calls. While another thread writes a long reply, it

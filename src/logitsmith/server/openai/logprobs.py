@@ -1,6 +1,6 @@
 """Logprobs in the three shapes that clients read: OpenAI's two, and vLLM's `prompt_logprobs`.
 
-The lists that hold top logprobs are iterators, which `encoding.py` writes one token at a time.
+The lists that hold top logprobs are iterators, which `runtime/json_writer.py` writes one token at a time.
 """
 
 import math

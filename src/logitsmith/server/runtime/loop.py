@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from logitsmith.engine import Delta, Engine, Request
 from logitsmith.engine.results import RefusedDelta
-from logitsmith.server.errors import ApiError
-from logitsmith.server.worker import Worker
+from logitsmith.server.openai.errors import ApiError
+from logitsmith.server.runtime.worker import Worker
 
 logger = logging.getLogger("logitsmith")
 

@@ -6,10 +6,10 @@ from logitsmith.engine import Engine, Request
 from logitsmith.engine.prompts import PromptEncoder
 from logitsmith.params import InvalidRequest, limits
 from logitsmith.params.errors import refusal
-from logitsmith.server.protocol import Body, CompletionRequest
+from logitsmith.server.openai.protocol import Body, CompletionRequest
 
 
-class Intake:
+class RequestBuilder:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         vocabulary, context = engine.sampler.vocabulary, engine.context

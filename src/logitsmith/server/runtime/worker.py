@@ -9,7 +9,7 @@ import torch
 
 from logitsmith.engine import Delta, Engine, Request
 from logitsmith.params import SamplingParams
-from logitsmith.server.cores import Cores
+from logitsmith.server.runtime.cores import Cores
 
 logger = logging.getLogger("logitsmith")
 

@@ -52,7 +52,7 @@ _UNSUPPORTED_IN_STRUCTURED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def without_foreign(body: Mapping[str, Any]) -> dict[str, Any]:
+def without_unsupported(body: Mapping[str, Any]) -> dict[str, Any]:
     """The rest of a request's fields. Refuses one that asks for what the server lacks."""
     rest = {name: value for name, value in _supported(body, UNSUPPORTED).items() if name not in HARMLESS}
     if isinstance(structured := rest.get("structured_outputs"), dict):

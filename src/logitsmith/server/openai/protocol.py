@@ -9,8 +9,8 @@ from pydantic import Field, SkipValidation
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.bulk import inner_models, pared
 from logitsmith.params.errors import from_validation_error, refusal
-from logitsmith.server.foreign import without_foreign
-from logitsmith.server.messages import Message, plain_messages
+from logitsmith.server.openai.messages import Message, plain_messages
+from logitsmith.server.openai.unsupported import without_unsupported
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
@@ -94,7 +94,7 @@ class Body(_Strict):
     @classmethod
     def parse(cls, body: dict[str, Any]) -> Self:
         """Raises `InvalidRequest`. Whatever this class does not declare is left to `SamplingParams`."""
-        sampling = without_foreign(body)
+        sampling = without_unsupported(body)
         try:
             parsed = cls.model_validate({name: sampling.pop(name) for name in cls.model_fields if name in sampling})
         except pydantic.ValidationError as error:

@@ -11,8 +11,8 @@ from typing import Any, ClassVar, cast
 from logitsmith.contracts import TokenDetail, Vocabulary
 from logitsmith.engine import Delta, Request
 from logitsmith.params.json_forms import STATS, finite_or_none
-from logitsmith.server.logprobs import Logprobs
-from logitsmith.server.protocol import Body, CompletionRequest
+from logitsmith.server.openai.logprobs import Logprobs
+from logitsmith.server.openai.protocol import Body, CompletionRequest
 from logitsmith.text.detokenizer import Detokenizer
 
 Json = dict[str, Any]

@@ -14,9 +14,9 @@ from logitsmith.engine import Delta
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.sampler.observers.explain import NOTE, Explained
-from logitsmith.server.protocol import Body, ChatRequest, CompletionRequest
-from logitsmith.server.replies import Json, Reply
-from logitsmith.server.service import Service
+from logitsmith.server.openai.protocol import Body, ChatRequest, CompletionRequest
+from logitsmith.server.openai.replies import Json, Reply
+from logitsmith.server.runtime.service import Service
 
 MAX_CHOICES = 8  # each explained row slows the step that all clients share
 
@@ -28,7 +28,7 @@ _POLICY = (
 _HEADERS = {"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
 
 
-def router(service: Service) -> APIRouter:
+def inspector_router(service: Service) -> APIRouter:
     """The page's files are the same everywhere and need no key. The page asks for one when the rest refuses it."""
     whole = _page()
     whole.include_router(_data(service), prefix="/inspector", dependencies=[Depends(service.authorize)])

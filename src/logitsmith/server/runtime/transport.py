@@ -15,8 +15,8 @@ from starlette.types import Receive, Scope, Send
 
 from logitsmith.params import InvalidRequest, limits
 from logitsmith.params.errors import refusal
-from logitsmith.server.encoding import blocks, encode, pieces
-from logitsmith.server.errors import ApiError, client_gone, internal
+from logitsmith.server.openai.errors import ApiError, client_gone, internal
+from logitsmith.server.runtime.json_writer import blocks, encode, pieces
 
 logger = logging.getLogger("logitsmith")
 

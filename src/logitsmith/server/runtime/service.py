@@ -10,13 +10,13 @@ from fastapi import Request, Response
 from logitsmith.engine import Delta
 from logitsmith.params import InvalidRequest
 from logitsmith.params.errors import brief
-from logitsmith.server import wire
-from logitsmith.server.errors import ApiError, client_gone, internal
-from logitsmith.server.intake import Intake
-from logitsmith.server.loop import EngineLoop, Stream
-from logitsmith.server.metrics import Metrics
-from logitsmith.server.protocol import Body
-from logitsmith.server.replies import Reply
+from logitsmith.server.openai.errors import ApiError, client_gone, internal
+from logitsmith.server.openai.protocol import Body
+from logitsmith.server.openai.replies import Reply
+from logitsmith.server.openai.request_builder import RequestBuilder
+from logitsmith.server.runtime import transport
+from logitsmith.server.runtime.loop import EngineLoop, Stream
+from logitsmith.server.runtime.metrics import Metrics
 
 _QUICK_LOGPROBS = 2048  # few enough to write on the event loop
 
@@ -28,7 +28,7 @@ class Service:
         self.loop = loop
         self.model = model
         self.vocabulary = loop.engine.sampler.vocabulary
-        self.intake = Intake(loop.engine)
+        self.request_builder = RequestBuilder(loop.engine)
         self.metrics = Metrics(loop)
         self._api_key = api_key
 
@@ -53,7 +53,7 @@ class Service:
         except (ApiError, InvalidRequest) as error:
             failure = exchange.reworded(error)
             exchange.end(failure)
-            return wire.error_response(failure)
+            return transport.error_response(failure)
         except BaseException:
             exchange.end(internal())
             raise
@@ -69,13 +69,13 @@ class _Exchange:
 
     async def run(self, body_type: type[Body], reply_type: Callable[..., Reply]) -> Response:
         self._service.loop.check(1)
-        data = await wire.read_body(self._request)
+        data = await transport.read_body(self._request)
         reply = await asyncio.to_thread(self._parse, data, body_type, reply_type)
         stream = await self._start(reply)
         await stream.wait()  # no status is sent before the first token, so a late refusal is still a 400
         self._service.metrics.first_token(time.perf_counter() - self._began)
         if reply.body.stream:
-            return wire.EventStream(self._chunks(reply, stream), self.end)
+            return transport.EventStream(self._chunks(reply, stream), self.end)
         deltas = [delta async for batch in stream for delta in batch]
         response = await asyncio.to_thread(_whole, reply, deltas)
         self.end(None)
@@ -94,33 +94,35 @@ class _Exchange:
         return ApiError(error.status, message, param, error.code)
 
     def _parse(self, data: bytes, body_type: type[Body], reply_type: Callable[..., Reply]) -> Reply:
-        self._body = body = body_type.parse(wire.parse_object(data))
+        self._body = body = body_type.parse(transport.parse_object(data))
         self._service.check_model(body.model)
         return reply_type(body, self._service.model, self._service.vocabulary)
 
     async def _start(self, reply: Reply) -> Stream:
         self._stream = stream = self._service.loop.reserve(len(reply.prompts) * reply.body.params.n)
         self._watcher = asyncio.create_task(self._watch(stream))
-        reply.requests = await asyncio.to_thread(self._service.intake.requests, reply.body, reply.prompts, reply.id)
+        reply.requests = await asyncio.to_thread(
+            self._service.request_builder.requests, reply.body, reply.prompts, reply.id
+        )
         stream.start(reply.requests)
         return stream
 
     async def _watch(self, stream: Stream) -> None:
-        await wire.disconnection(self._request)
+        await transport.disconnection(self._request)
         stream.fail(client_gone())
 
     async def _chunks(self, reply: Reply, stream: Stream) -> AsyncIterator[str]:
         async for deltas in stream:
             if _is_quick(reply, deltas):
-                yield wire.events(reply.chunks(deltas))
+                yield transport.events(reply.chunks(deltas))
                 continue
-            blocks = wire.long_events(reply.chunks(deltas))
+            blocks = transport.long_events(reply.chunks(deltas))
             while block := await asyncio.to_thread(next, blocks, ""):
                 if self._watcher and self._watcher.done():
                     raise client_gone()
                 yield block
         if closing := reply.closing_chunks():
-            yield wire.events(closing)
+            yield transport.events(closing)
 
 
 def _is_quick(reply: Reply, deltas: list[Delta]) -> bool:
@@ -129,4 +131,4 @@ def _is_quick(reply: Reply, deltas: list[Delta]) -> bool:
 
 
 def _whole(reply: Reply, deltas: list[Delta]) -> Response:
-    return wire.long_json_response(reply.whole(deltas))
+    return transport.long_json_response(reply.whole(deltas))

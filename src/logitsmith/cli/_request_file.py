@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from logitsmith.params import InvalidRequest, SamplingParams
+from logitsmith.files import UNDECODED
+from logitsmith.params import InvalidRequest
 from logitsmith.params.errors import refusal
-from logitsmith.params.json_forms import PROMPT_KEYS, UNDECODED
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,14 +18,6 @@ class RequestLine:
     number: int
     fields: dict[str, Any]
     key: str  # the same on a rerun, wherever the line has moved to, unless it or the run's settings changed
-
-    @property
-    def prompt(self) -> dict[str, Any]:
-        return {name: value for name, value in self.fields.items() if name in PROMPT_KEYS}
-
-    @property
-    def params(self) -> SamplingParams:
-        return SamplingParams(**{k: value for k, value in self.fields.items() if k not in (*PROMPT_KEYS, "id")})
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,19 +3,18 @@
 import json
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from logitsmith.contracts import TokenDetail
+from logitsmith.engine import Choice, Result
+from logitsmith.files import is_cut_short
 from logitsmith.params import SamplingParams
-from logitsmith.params.json_forms import STATS, finite_or_none, is_cut_short
-
-if TYPE_CHECKING:
-    from logitsmith.contracts import TokenDetail
-    from logitsmith.engine import Choice, Result
+from logitsmith.telemetry.records import finite_or_none, stats_json
 
 _OPENING = '{"line": '
 
 
-def result_json(result: "Result", params: SamplingParams) -> dict[str, Any]:
+def result_json(result: Result, params: SamplingParams) -> dict[str, Any]:
     record = {"prompt_token_ids": result.prompt_token_ids, "choices": [_choice(c, params) for c in result.choices]}
     if any(choice.telemetry_lost is not None for choice in result.choices):
         record["req_id"] = (params.extra_args or {})["req_id"]
@@ -50,23 +49,19 @@ def _entry(line: bytes) -> tuple[str, bool] | None:
         return None
 
 
-def _choice(choice: "Choice", params: SamplingParams) -> dict[str, Any]:
+def _choice(choice: Choice, params: SamplingParams) -> dict[str, Any]:
     record = {field.name: getattr(choice, field.name) for field in fields(choice) if field.name != "details"}
     if choice.telemetry_lost is None:
         del record["telemetry_lost"]
     if params.logprobs is not None:
         record["logprobs"] = [_logprobs(detail) for detail in choice.details]
     if params.stats:
-        record["token_stats"] = [_stats(detail) for detail in choice.details]
+        record["token_stats"] = [stats_json(detail) for detail in choice.details]
     if any(detail.notes for detail in choice.details):
         record["notes"] = [detail.notes for detail in choice.details]
     return record
 
 
-def _stats(detail: "TokenDetail") -> dict[str, float | None]:
-    return {name: finite_or_none(getattr(detail, name)) for name in STATS}
-
-
-def _logprobs(detail: "TokenDetail") -> dict[str, Any]:
+def _logprobs(detail: TokenDetail) -> dict[str, Any]:
     top = [{"token_id": token, "logprob": finite_or_none(logprob)} for token, logprob in (detail.top or {}).items()]
     return {"token_id": detail.token_id, "logprob": finite_or_none(detail.logprob), "rank": detail.rank, "top": top}

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from logitsmith import defaults
 from logitsmith.cli import _options as options
 from logitsmith.cli._options import sampling
 from logitsmith.cli._request_file import parse_option, read_requests
-from logitsmith.cli._result_file import result_json
 from logitsmith.cli._terminal import printable, report, write_json
-from logitsmith.params import InvalidRequest, SamplingParams, defaults
+from logitsmith.params import InvalidRequest, SamplingParams
 
 if TYPE_CHECKING:
     from logitsmith.engine import LLM, Delta
@@ -144,6 +144,8 @@ def _print_explained(llm: "LLM", prompts: list[Any], each: list[SamplingParams])
 
 
 def _print_json(llm: "LLM", prompts: list[Any], each: list[SamplingParams]) -> bool:
+    from logitsmith.cli._result_file import result_json
+
     results = llm.generate(prompts, each)
     for result, params in zip(results, each, strict=True):
         write_json(result_json(result, params))

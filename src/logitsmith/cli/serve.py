@@ -7,9 +7,10 @@ from typing import Annotated
 
 import typer
 
+from logitsmith import defaults
 from logitsmith.cli import _options as options
 from logitsmith.cli._terminal import report
-from logitsmith.params import defaults, limits
+from logitsmith.params import limits
 
 
 def command(

@@ -9,13 +9,14 @@ from typing import Any, Literal
 
 import torch
 
+from logitsmith import defaults
 from logitsmith.engine.loop import Engine
 from logitsmith.engine.model.cache import KVCache, affordable_tokens
 from logitsmith.engine.model.loading import Model
 from logitsmith.engine.prompts import Prompt
 from logitsmith.engine.results import Delta, Request, Result, add_delta, empty_result
 from logitsmith.engine.scheduler import Scheduler
-from logitsmith.params import InvalidRequest, SamplingParams, defaults
+from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.sampler import Sampler
 from logitsmith.telemetry import Telemetry

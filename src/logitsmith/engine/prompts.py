@@ -9,9 +9,9 @@ from typing import Any
 import jinja2
 
 from logitsmith.contracts import Vocabulary
+from logitsmith.engine.prompt_keys import PROMPT_KEYS
 from logitsmith.params import InvalidRequest
 from logitsmith.params.errors import brief, refusal
-from logitsmith.params.json_forms import PROMPT_KEYS
 
 # Text, token ids, or a mapping with `prompt` or `messages` and any other of PROMPT_KEYS.
 Prompt = str | Sequence[int] | Mapping[str, Any]

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-from logitsmith.params import defaults
+from logitsmith import defaults
 from logitsmith.telemetry.log import UNMEASURED, Log, Losses
 from logitsmith.telemetry.records import Sink
 from logitsmith.telemetry.target import Target

@@ -13,10 +13,10 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from logitsmith.files import UNDECODED, is_cut_short
 from logitsmith.params.errors import brief
-from logitsmith.params.json_forms import STATS, UNDECODED, finite_or_none, is_cut_short
 from logitsmith.telemetry.log import logger
-from logitsmith.telemetry.records import UNKNOWN, Trace, Update, trace_of
+from logitsmith.telemetry.records import STATS, UNKNOWN, Trace, Update, finite_or_none, trace_of
 
 VERSION = 1
 _OPENING = '{"version": '

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from logitsmith.params.json_forms import STATS
-from logitsmith.telemetry.records import UNKNOWN, Update, trace_of
+from logitsmith.telemetry.records import STATS, UNKNOWN, Update, trace_of
 from logitsmith.telemetry.target import Target, key_of
 
 logger = logging.getLogger("logitsmith.telemetry")

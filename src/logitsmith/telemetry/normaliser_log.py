@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from logitsmith.params import defaults
+from logitsmith import defaults
 from logitsmith.telemetry.records import UNKNOWN, Trace, Update, trace_of
 from logitsmith.telemetry.target import key_of
 

@@ -1,14 +1,17 @@
 """What sinks are given and readers return."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from logitsmith.params.json_forms import STATS
+if TYPE_CHECKING:
+    from logitsmith.contracts import TokenDetail
 
+STATS = ("logit", "entropy", "log_z", "log_z_temperature")  # what `stats` reports of each token
 UNKNOWN = -1  # in place of a token id
 
 
@@ -55,6 +58,15 @@ class Sink(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+def finite_or_none(value: float | None) -> float | None:
+    """JSON has no NaN or infinity, and a tiny temperature can take a normaliser past the largest float."""
+    return value if value is not None and math.isfinite(value) else None
+
+
+def stats_json(detail: "TokenDetail") -> dict[str, float | None]:
+    return {name: finite_or_none(getattr(detail, name)) for name in STATS}
 
 
 def trace_of(req_id: str, choice: int, start: int, rows: NDArray[np.float64]) -> Trace:

@@ -2,7 +2,7 @@
 
 import os
 
-from logitsmith.params import defaults
+from logitsmith import defaults
 from logitsmith.telemetry.hub import Telemetry
 from logitsmith.telemetry.jsonl import JsonLinesSink
 from logitsmith.telemetry.normaliser_log import ValkeySink

@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, cast
 
-from logitsmith.contracts import TokenDetail, Vocabulary
+from logitsmith.contracts import Vocabulary
 from logitsmith.engine import Delta, Request
-from logitsmith.params.json_forms import STATS, finite_or_none
 from logitsmith.server.openai.logprobs import Logprobs
 from logitsmith.server.openai.protocol import Body, CompletionRequest
+from logitsmith.telemetry.records import stats_json
 from logitsmith.text.detokenizer import Detokenizer
 
 Json = dict[str, Any]
@@ -72,7 +72,7 @@ class Reply:
         if self.body.return_token_ids:
             extras["token_ids"] = delta.token_ids
         if self._params.stats:
-            extras["token_stats"] = map(_stats, delta.details)
+            extras["token_stats"] = map(stats_json, delta.details)
         if any(detail.notes for detail in delta.details):
             extras["notes"] = (detail.notes for detail in delta.details)
         if delta.telemetry_lost is not None:
@@ -204,9 +204,3 @@ def _joined(deltas: Iterable[Delta]) -> list[Delta]:
         )
         for own in map(parts.__getitem__, sorted(parts))
     ]
-
-
-def _stats(detail: TokenDetail) -> dict[str, float | None]:
-    """A tiny temperature can take its normaliser past the largest float, which JSON cannot hold."""
-    values = {name: getattr(detail, name) for name in STATS}
-    return {name: finite_or_none(value) for name, value in values.items()}

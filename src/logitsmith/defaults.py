@@ -1,0 +1,6 @@
+"""Defaults that Python's arguments and the commands' flags share. This module imports nothing, so `--help` is quick."""
+
+MAX_BATCH_SIZE = 64
+VALKEY_PREFIX = "logitsmith:"
+VALKEY_TTL = 3600  # seconds
+TELEMETRY_DEADLINE = 2.0  # seconds

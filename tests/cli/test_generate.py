@@ -234,6 +234,14 @@ def test_results_saved_as_utf_16_are_not_appended_to(run_file):
     assert (status, "not a result" in line, Path("out.jsonl").read_bytes()) == (1, True, saved)
 
 
+def test_a_half_written_character_is_cut_from_results_saved_with_a_byte_order_mark(run_file):
+    run_file(LINES[:1])
+    saved = Path("out.jsonl").read_text("utf-8").encode("utf-8-sig")
+    Path("out.jsonl").write_bytes(saved + '{"line": 2, "id": "é€'.encode()[:-1])
+    assert run_file(LINES[:1]) == (0, ["1 of 1 requests done (1 in an earlier run)"])
+    assert Path("out.jsonl").read_bytes() == saved
+
+
 def test_a_flag_is_no_id_even_after_a_million_carriage_returns(run_file):
     status, err = run_file(b"\r" * 10**6 + b'{"id": true, "prompt": "a"}')
     assert (status, err[0]) == (1, "line 1000001: id: must be text or a whole number, got True")

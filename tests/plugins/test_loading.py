@@ -107,3 +107,10 @@ def test_a_key_is_the_same_from_the_environment_and_from_any_file(encoding, endi
     monkeypatch.setenv("KEY", "clé&1")
     (folder / "key").write_bytes(f"clé&1{ending}".encode(encoding))
     assert load("mine:Keyed?key=file:key").settings.key == load("mine:Keyed?key=env:KEY").settings.key == "clé&1"
+
+
+@pytest.mark.parametrize("data", ["clé".encode("latin-1"), "clé".encode("utf-16")[:-1]])
+def test_a_key_file_that_cannot_be_decoded_is_refused(data, folder):
+    (folder / "key").write_bytes(data)
+    with pytest.raises(ValueError, match=r"cannot read the setting 'key'.*(not valid UTF-8|damaged)"):
+        load("mine:Keyed?key=file:key")

@@ -88,6 +88,13 @@ def test_another_kind_of_file_is_not_appended_to(path, text):
     assert path.read_text() == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_telemetry_in_another_encoding_is_not_appended_to(lines, path, encoding):
+    path.write_bytes("\n".join(lines).encode(encoding))
+    with pytest.raises(ValueError, match="other than telemetry in UTF-8"):
+        JsonLinesSink(path)
+
+
 def test_a_version_inside_a_line_does_not_start_a_record(lines, path):
     path.write_text(json.dumps(json.loads(lines[0]) | {"added": {"version": 2}}))
     assert [len(trace) for trace in read_jsonl(path)] == [1]

@@ -15,9 +15,8 @@ from logitsmith.cli._request_file import BadLine, RequestLine
 from logitsmith.cli._result_file import recover, result_json
 from logitsmith.cli._terminal import json_line, report, write_json
 from logitsmith.engine import LLM, Delta, Engine, Request, Result
-from logitsmith.engine.prompt_keys import PROMPT_KEYS
 from logitsmith.engine.results import RefusedDelta, add_delta, empty_result
-from logitsmith.params import InvalidRequest, SamplingParams
+from logitsmith.params import InvalidRequest
 
 
 class FileRun:
@@ -68,7 +67,7 @@ class FileRun:
 
     def _submit(self, engine: Engine, line: RequestLine) -> None:
         try:
-            prompt, params = _prompt_and_params(line)
+            prompt, params = line.prompt_and_params()
             request = engine.request(prompt, logged(params, line.key) if engine.sampler.telemetry else params)
         except InvalidRequest as error:
             self._fail(line.number, str(error))
@@ -98,12 +97,6 @@ class FileRun:
         earlier = f" ({self._resumed} in an earlier run)" if self._resumed else ""
         failed = f", {self._failed} failed" if self._failed else ""
         return f"{self._succeeded} of {self._total} requests done{earlier}{failed}"
-
-
-def _prompt_and_params(line: RequestLine) -> tuple[dict[str, Any], SamplingParams]:
-    prompt = {name: value for name, value in line.fields.items() if name in PROMPT_KEYS}
-    sampling = {name: value for name, value in line.fields.items() if name not in (*PROMPT_KEYS, "id")}
-    return prompt, SamplingParams(**sampling)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Reading requests: a JSON Lines file of them, and the JSON that flags take."""
 
 import hashlib
+import io
 import json
 import re
 from collections import Counter
@@ -8,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from logitsmith.files import UNDECODED
-from logitsmith.params import InvalidRequest
+from logitsmith.files import BAD_BYTE, as_text
+from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
 
 
@@ -18,6 +19,13 @@ class RequestLine:
     number: int
     fields: dict[str, Any]
     key: str  # the same on a rerun, wherever the line has moved to, unless it or the run's settings changed
+
+    def prompt_and_params(self) -> tuple[dict[str, Any], SamplingParams]:
+        from logitsmith.engine.prompt_keys import PROMPT_KEYS
+
+        prompt = {name: value for name, value in self.fields.items() if name in PROMPT_KEYS}
+        sampling = {name: value for name, value in self.fields.items() if name not in (*PROMPT_KEYS, "id")}
+        return prompt, SamplingParams(**sampling)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,12 +37,13 @@ class BadLine:
 def read_requests(data: bytes, defaults: Mapping[str, Any], model: str) -> Iterator[RequestLine | BadLine]:
     """Each line that is not blank, with `defaults` for the fields that it leaves out."""
     seen: Counter[str] = Counter()
-    text = _decode(data)
+    with as_text(io.BytesIO(data), "the input") as file:
+        text = file.read()
     if _is_array(text):
         raise ValueError("the input is one JSON array, not JSON Lines; `jq -c '.[]'` puts each request on its own line")
     # Not `splitlines`, which also splits at characters that JSON strings may hold.
     for number, line in enumerate(re.split("\r{0,2}\n|\r", text), start=1):
-        if not (line := line.lstrip("\ufeff").rstrip("\x1a").strip()):  # files joined end to end keep these marks
+        if not (line := line.lstrip("\ufeff").rstrip("\x1a").strip()):  # joined files keep their BOM or Ctrl-Z
             continue
         try:
             fields = {**defaults, **_parse(line)}
@@ -68,15 +77,6 @@ def _parse_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _decode(data: bytes) -> str:
-    """UTF-8, -16 or -32, marked or not. A bad byte in UTF-8 is kept, to fail its own line only."""
-    encoding = json.detect_encoding(data)
-    try:
-        return data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "strict")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"the input looks like {encoding} but is not, at byte {error.start}") from None
-
-
 def _is_array(text: str) -> bool:
     try:
         return isinstance(json.loads(text), list)
@@ -85,7 +85,7 @@ def _is_array(text: str) -> bool:
 
 
 def _parse(line: str) -> dict[str, Any]:
-    if bad := UNDECODED.search(line):
+    if bad := BAD_BYTE.search(line):
         raise InvalidRequest(f"not valid UTF-8 at column {bad.start() + 1}; save the file as UTF-8")
     fields = _parse_object(line)
     if type(fields.get("id")) not in (str, int, type(None)):

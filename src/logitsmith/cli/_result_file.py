@@ -1,13 +1,14 @@
 """Results as JSON, and the file of them that a rerun continues."""
 
 import json
+import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from logitsmith.contracts import TokenDetail
 from logitsmith.engine import Choice, Result
-from logitsmith.files import is_cut_short
+from logitsmith.files import BAD_BYTE, as_text, can_append, is_cut_short
 from logitsmith.params import SamplingParams
 from logitsmith.telemetry.records import finite_or_none, stats_json
 
@@ -27,23 +28,34 @@ def recover(path: Path) -> dict[str, bool]:
     """Whether each result already in the file succeeded, by key. A last line that was cut short is removed."""
     if not path.is_file():
         return {}
-    done = {}
+    done, line, entry = {}, "\n", None
     with path.open("r+b") as file:
-        for number, line in enumerate(iter(file.readline, b""), start=1):
-            if entry := _entry(line):
-                done[entry[0]] = entry[1]
-                if not line.endswith(b"\n"):
-                    file.write(b"\n")
-            elif not line.endswith(b"\n") and is_cut_short(line.decode(errors="replace"), _OPENING):
-                file.truncate(file.tell() - len(line))
-            elif line.strip():
-                raise ValueError(f"{path}: line {number} is not a result of this command; choose another --output")
+        with as_text(file, path, newline="\n") as lines:
+            if not can_append(lines):
+                raise ValueError(f"{path}: is not a result file in UTF-8; choose another --output")
+            for number, line in enumerate(lines, start=1):
+                if entry := _entry(line):
+                    done[entry[0]] = entry[1]
+                elif line.strip() and not _is_half_written(line):
+                    raise ValueError(f"{path}: line {number} is not a result of this command; choose another --output")
+        size = file.seek(0, os.SEEK_END)
+        if _is_half_written(line):
+            file.truncate(size - len(line.encode(errors="surrogateescape")))
+        elif entry and not line.endswith("\n"):
+            file.write(b"\n")
     return done
 
 
-def _entry(line: bytes) -> tuple[str, bool] | None:
+def _is_half_written(line: str) -> bool:
+    return not line.endswith("\n") and is_cut_short(line, _OPENING)
+
+
+def _entry(line: str) -> tuple[str, bool] | None:
+    """A result's key and whether it succeeded, or None if the line is not a result."""
+    if not line.isascii() and BAD_BYTE.search(line):
+        return None
     try:
-        record = json.loads(line.decode("utf-8-sig"))  # given bytes it would take UTF-16 too, which we cannot append to
+        record = json.loads(line.removeprefix("\ufeff"))  # joined files keep their byte order marks
         return str(record["key"]), not any(choice["error"] for choice in record["choices"])
     except (ValueError, LookupError, TypeError, RecursionError):
         return None

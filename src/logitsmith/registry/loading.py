@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-import json
+import io
 import os
 import sys
 from collections.abc import Iterable
@@ -16,6 +16,7 @@ import pydantic
 
 from logitsmith.batch import BatchProcessor
 from logitsmith.contracts import Processor
+from logitsmith.files import BAD_BYTE, as_text
 from logitsmith.params.types import parse_json
 
 GROUP = "logitsmith.processors"
@@ -133,5 +134,8 @@ def _value(text: str) -> Any:
 
 def _text_of(path: Path) -> str:
     """The same text however an editor or a shell saved it: a stray byte-order mark would silently change a key."""
-    data = path.read_bytes()
-    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").rstrip("\n")
+    with as_text(io.BytesIO(path.read_bytes()), path) as file:  # read whole, since a secret may come through a pipe
+        text = file.read()
+    if BAD_BYTE.search(text):
+        raise ValueError(f"{path}: is not valid UTF-8")
+    return text.replace("\r\n", "\n").rstrip("\n")

@@ -6,14 +6,14 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
 
-from logitsmith.files import UNDECODED, is_cut_short
+from logitsmith.files import BAD_BYTE, as_text, can_append, is_cut_short
 from logitsmith.params.errors import brief
 from logitsmith.telemetry.log import logger
 from logitsmith.telemetry.records import STATS, UNKNOWN, Trace, Update, finite_or_none, trace_of
@@ -47,8 +47,8 @@ class JsonLinesSink:
 def read_jsonl(path: str | os.PathLike[str]) -> list[Trace]:
     """Every run in the file, in the order in which they first appear. A line that a crash cut short is skipped."""
     runs: dict[tuple[str, str, int], _Run] = {}
-    with _open_text(Path(path)) as file:
-        for number, line in enumerate(file, start=1):
+    with Path(path).open("rb") as file, as_text(file, path) as lines:
+        for number, line in enumerate(lines, start=1):
             for text in _records(line):
                 try:
                     _read_record(text, runs)
@@ -99,7 +99,7 @@ def _records(line: str) -> list[str]:
 
 
 def _read_record(text: str, runs: dict[tuple[str, str, int], _Run]) -> None:
-    if not text.isascii() and UNDECODED.search(text):
+    if not text.isascii() and BAD_BYTE.search(text):
         raise ValueError("is not valid UTF-8")
     record = _parse(text)
     identity = _field(record, "run", str), _field(record, "req_id", str), _field(record, "choice", int)
@@ -143,32 +143,25 @@ def _is_a(kind: type, value: Any) -> bool:
     return bool(0 <= value < 2**31 and value == int(value)) if kind is int else bool(abs(value) <= sys.float_info.max)
 
 
-@contextmanager
-def _open_text(path: Path) -> Iterator[TextIO]:
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    try:
-        with path.open(
-            encoding=encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "strict"
-        ) as text:
-            yield text
-    except UnicodeError:
-        raise ValueError(f"{path}: starts as {encoding} but is damaged, or is not text") from None
-
-
 def _check_existing(path: Path) -> bool:
     """Refuse to append to any other kind of file. Returns whether the last line lacks its end."""
     if not path.is_file() or not path.stat().st_size:
         return False
     with path.open("rb") as file:
-        first_line = file.read(2**16).decode("utf-8-sig", "replace").strip().partition("\n")[0]
-        if not all(map(_is_ours, _records(first_line))):
+        with as_text(file, path) as text:
+            is_telemetry = can_append(text) and _starts_with_records(text)
+        if not is_telemetry:
             raise ValueError(f"{path}: holds something other than telemetry in UTF-8; choose another file")
         file.seek(-1, os.SEEK_END)
         return file.read() != b"\n"
 
 
-def _is_ours(text: str) -> bool:
+def _starts_with_records(text: TextIO) -> bool:
+    first_line = text.read(2**16).strip().partition("\n")[0]
+    return all(map(_is_record, _records(first_line)))
+
+
+def _is_record(text: str) -> bool:
     try:
         _read_record(text, {})
     except _CutShort:

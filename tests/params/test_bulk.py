@@ -1,6 +1,7 @@
 """However much of a request is bad, pydantic builds few errors: a million would hold the GIL for many seconds."""
 
 import json
+from typing import Annotated
 
 import pydantic
 import pytest
@@ -100,3 +101,68 @@ def test_a_plug_in_is_shown_only_a_few_unknown_keys(given):
 def test_a_plug_in_loses_no_key_that_it_has_a_use_for():
     assert config_of(Nested, {"width": 3}).size == 3
     assert config_of(Gathering, UNKNOWN).weights == UNKNOWN
+
+
+def with_config(model):
+    return type("Configured", (Processor,), {"name": "configured", "Config": model})
+
+
+def test_a_config_is_validated_once():
+    seen = []
+
+    class Config(Gathering.Config):
+        @pydantic.model_validator(mode="before")
+        @classmethod
+        def _count(cls, given):
+            seen.append(len(given))
+            return given
+
+    config_of(with_config(Config), UNKNOWN)
+    assert seen == [len(UNKNOWN)]
+
+
+def test_no_key_is_dropped_where_a_config_can_read_it():
+    class Config(pydantic.BaseModel):
+        either: Inner | dict[str, int]
+        rooted: pydantic.RootModel[dict[str, int]]
+        gathered: Gathering.Config
+        summed: Annotated[Inner, pydantic.BeforeValidator(lambda given: {"size": len(given)})]
+        deep: int = pydantic.Field(validation_alias=pydantic.AliasPath("outer", "k199"))
+
+    names = ("either", "rooted", "gathered", "summed", "outer")
+    config = config_of(with_config(Config), dict.fromkeys(names, UNKNOWN))
+    assert config.either == config.rooted.root == config.gathered.weights == UNKNOWN
+    assert (config.summed.size, config.deep) == (len(UNKNOWN), 0)
+
+
+def test_a_config_that_reads_its_own_input_loses_no_key():
+    class Constructed(Inner):
+        def __init__(self, **given):
+            super().__init__(size=len(given))
+
+    class Overriding(Inner):
+        @classmethod
+        def model_validate(cls, given, **options):
+            return super().model_validate({"size": len(given)}, **options)
+
+    for model in (Constructed, Overriding):
+        assert config_of(with_config(model), UNKNOWN).size == len(UNKNOWN)
+
+
+def test_an_inner_model_that_allows_unknown_keys_never_gets_only_some():
+    class Config(pydantic.BaseModel):
+        inner: pydantic.create_model("Open", __config__={"extra": "allow"})
+
+    with pytest.raises(InvalidRequest, match=r"inner\.k0: unknown field"):
+        config_of(with_config(Config), {"inner": UNKNOWN})
+
+
+def test_the_first_of_very_many_errors_is_named():
+    class Config(Inner):
+        @pydantic.model_validator(mode="before")
+        @classmethod
+        def _unchanged(cls, given):
+            return given
+
+    with pytest.raises(InvalidRequest, match=r"^processors\.configured\.k0: unknown field, got 0$"):
+        config_of(with_config(Config), {f"k{at}": at for at in range(5000)})

@@ -1,10 +1,9 @@
-"""Refusing a huge value cheaply. Left alone, pydantic builds an error for every bad item and key, holding the GIL."""
+"""Refusing a huge value cheaply. By default pydantic builds an error for every bad item and key, under the GIL."""
 
 import functools
-from collections.abc import Mapping, Sized
+from collections.abc import Container, Mapping, Sized
 from dataclasses import dataclass
-from types import UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, get_origin
 
 from pydantic import BaseModel, BeforeValidator, Field, GetCoreSchemaHandler
 
@@ -30,27 +29,21 @@ class Items:
         return value
 
 
-def pared(given: Mapping[str, Any], model: type[BaseModel], unknown: int = 1) -> dict[str, Any]:
-    """The model's own fields, and the first `unknown` other keys for it to refuse. Likewise for models inside it."""
-    fields, kept, room = inner_models(model), {}, unknown
+def limit_unknown_keys(given: Mapping[str, Any], known: Container[str]) -> dict[str, Any]:
+    """The known keys, and the first unknown one, which is enough for pydantic to refuse the object."""
+    kept, has_unknown = {}, False
     for key, value in given.items():
-        if key in fields:
-            inner = fields[key]
-            kept[key] = pared(value, inner, unknown) if inner and isinstance(value, Mapping) else value
-        elif room:
-            kept[key], room = value, room - 1
+        if key in known:
+            kept[key] = value
+        elif not has_unknown:
+            kept[key], has_unknown = value, True
     return kept
 
 
 @functools.lru_cache
-def inner_models(model: type[BaseModel]) -> dict[str, type[BaseModel] | None]:
-    """The key of each field, with the model that it holds, if it holds one."""
-    return {field.alias or name: _model_in(field.annotation) for name, field in model.model_fields.items()}
-
-
-def _model_in(annotation: Any) -> type[BaseModel] | None:
-    options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
-    return next((each for each in options if isinstance(each, type) and issubclass(each, BaseModel)), None)
+def field_keys(model: type[BaseModel]) -> frozenset[str]:
+    """The keys under which one of our own models takes its fields."""
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
 
 
 def _listed(value: Any) -> Any:

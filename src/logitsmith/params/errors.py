@@ -1,5 +1,6 @@
 """Refusals: one error type, whose message names the field, the bad value and what is allowed."""
 
+import json
 import reprlib
 from typing import Any
 
@@ -9,6 +10,7 @@ _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 60
 _BRIEF.maxlevel = 2
 _LONGEST = 1000  # characters of an exception's text, which may quote a request
+_MANY_ERRORS = 1000
 
 
 class InvalidRequest(ValueError):
@@ -53,7 +55,7 @@ def refusal(field: str, value: Any, allowed: str) -> InvalidRequest:
 
 def from_validation_error(error: pydantic.ValidationError, prefix: str = "") -> InvalidRequest:
     """Restate pydantic's first complaint as a refusal."""
-    first = error.errors(include_url=False)[0]
+    first = _first_error(error)
     cause = first.get("ctx", {}).get("error")
     if isinstance(cause, InvalidRequest):
         return cause
@@ -62,6 +64,13 @@ def from_validation_error(error: pydantic.ValidationError, prefix: str = "") -> 
         return refusal(field, first["input"], "unknown field")
     allowed = str(cause) if cause else first["msg"].replace("Input should", "must").replace(" after validation", "")
     return refusal(field, first["input"], allowed[:1].lower() + allowed[1:].replace("valid tuple", "list"))
+
+
+def _first_error(error: pydantic.ValidationError) -> Any:
+    if error.error_count() < _MANY_ERRORS:
+        return error.errors(include_url=False)[0]
+    # A plug-in's Config can give half a million. `errors` would make dicts of them all, five times slower than `json`.
+    return json.JSONDecoder().raw_decode(error.json(include_url=False), 1)[0]
 
 
 def _path_step(part: int | str) -> str:

@@ -7,7 +7,7 @@ import pydantic
 from pydantic import Field
 
 from logitsmith.params import limits
-from logitsmith.params.bulk import Items, pared
+from logitsmith.params.bulk import Items, field_keys, limit_unknown_keys
 from logitsmith.params.errors import brief, from_validation_error, refusal
 from logitsmith.params.structured import StructuredOutputs
 from logitsmith.params.types import (
@@ -167,11 +167,15 @@ class SamplingParams(pydantic.BaseModel):
     stats: bool = _parameter(False, "observe", "Report each token's logit, entropy and log-normalisers.")
 
     def __init__(self, /, **fields: Any) -> None:
-        given = {name: value for name, value in pared(fields, type(self)).items() if _is_given(name, value)}
+        outer, nested = _split_nested(_without_nulls(fields))
         try:
-            super().__init__(**pared(_unnest(given), type(self)))
+            super().__init__(**limit_unknown_keys(outer | nested, field_keys(type(self))))
         except pydantic.ValidationError as error:
             raise from_validation_error(error) from None
+        for name in nested.keys() & outer.keys() & field_keys(SamplingParams):
+            # Compared once validated, since one value has several spellings, such as "a" and ["a"] for `stop`.
+            if getattr(SamplingParams(**{name: outer[name]}), name) not in (_default(name), getattr(self, name)):
+                raise refusal(name, nested[name], f"is {brief(outer[name])} but extra_args.{NESTED_KEY} must agree")
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -212,8 +216,10 @@ def _default(name: str) -> Any:
     return SamplingParams.model_fields[name].default
 
 
-def _is_given(name: str, value: Any) -> bool:
-    return value is not None or name not in SamplingParams.model_fields
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """None stands for a field's default. An unknown key stays whatever its value, to be refused."""
+    known = field_keys(SamplingParams)
+    return {name: value for name, value in fields.items() if value is not None or name not in known}
 
 
 def in_stages(*stages: str) -> frozenset[str]:
@@ -233,19 +239,13 @@ def nested_fields(extra_args: Mapping[str, Any] | None) -> dict[str, Any]:
             raise ValueError("cannot hold extra_args again")
     except ValueError as error:
         raise refusal(f"extra_args.{NESTED_KEY}", nested, str(error)) from None
-    return {name: value for name, value in nested.items() if _is_given(name, value)}
+    return _without_nulls(nested)
 
 
-def _unnest(fields: dict[str, Any]) -> dict[str, Any]:
+def _split_nested(fields: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields without the `logitsmith` key of `extra_args`, and the fields that were under that key."""
     extra_args = fields.get("extra_args")
     if not isinstance(extra_args, Mapping) or NESTED_KEY not in extra_args:
-        return fields
-    nested = nested_fields(extra_args)
-    for name in nested.keys() & fields.keys() & SamplingParams.model_fields.keys():
-        if _checked(name, fields) not in (_default(name), _checked(name, nested)):
-            raise refusal(name, nested[name], f"is {brief(fields[name])} but extra_args.{NESTED_KEY} must agree")
-    return {**fields, **nested, "extra_args": {key: value for key, value in extra_args.items() if key != NESTED_KEY}}
-
-
-def _checked(name: str, fields: dict[str, Any]) -> Any:
-    return getattr(SamplingParams(**{name: fields[name]}), name)
+        return fields, {}
+    others = {key: value for key, value in extra_args.items() if key != NESTED_KEY}
+    return fields | {"extra_args": others}, nested_fields(extra_args)

@@ -1,11 +1,13 @@
 """The `structured_outputs` parameter."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
 
 from logitsmith.params import limits
+from logitsmith.params.bulk import field_keys, limit_unknown_keys
 from logitsmith.params.types import parse_json, plain_json
 
 
@@ -21,6 +23,11 @@ class StructuredOutputs(pydantic.BaseModel):
         None, description="One of these strings."
     )
     grammar: Annotated[str, Field(min_length=1)] | None = Field(None, description="A Lark or GBNF grammar.")
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _limit_unknown_keys(cls, given: Any) -> Any:
+        return limit_unknown_keys(given, field_keys(cls)) if isinstance(given, Mapping) else given
 
     @pydantic.field_validator("*", mode="before")
     @classmethod

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import pydantic
@@ -10,20 +10,18 @@ import pydantic
 from logitsmith.batch import BatchProcessor
 from logitsmith.contracts import DenseProcessor, Processor
 from logitsmith.contracts.processor import overrides
-from logitsmith.params import InvalidRequest, SamplingParams, limits
-from logitsmith.params.bulk import pared
-from logitsmith.params.errors import from_validation_error, one_line, refusal
+from logitsmith.params import InvalidRequest, SamplingParams
+from logitsmith.params.errors import one_line, refusal
 from logitsmith.params.sampling import NESTED_KEY
-from logitsmith.params.types import parse_json, plain_json
 from logitsmith.processors import BUILT_INS
 from logitsmith.processors.field_processor import FieldProcessor
 from logitsmith.processors.phrases.bad_words import BadWords
 from logitsmith.registry import loading
-from logitsmith.telemetry.target import KEYS as TELEMETRY_KEYS
+from logitsmith.registry.config import validate_config
+from logitsmith.telemetry import target
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}")
-_RESERVED = (NESTED_KEY, *TELEMETRY_KEYS, BadWords.name)
-_TRIAL_KEYS = 32  # more than a Config would read under other names than its fields'
+_RESERVED = (NESTED_KEY, *target.KEYS, BadWords.name)
 
 
 class Use(NamedTuple):
@@ -74,7 +72,7 @@ class Registry:
             except Exception as error:
                 raise InvalidRequest(f"{batch_processor.__name__}: {one_line(error)}", "extra_args") from error
         uses = [
-            Use(processor, _config(processor, given, ""))
+            Use(processor, validate_config(processor.Config, given, ""))
             for processor in self.by_field
             if (given := processor.config_from(params)) is not None
         ]
@@ -82,7 +80,7 @@ class Registry:
         for name, processor in self.by_name.items():
             if name in chosen or processor.always:
                 field, given = chosen.get(name, ("processors", {}))
-                uses.append(Use(processor, _config(processor, given, f"{field}.{name}")))
+                uses.append(Use(processor, validate_config(processor.Config, given, f"{field}.{name}")))
         return uses
 
     def _chosen(self, params: SamplingParams) -> dict[str, tuple[str, Any]]:
@@ -97,34 +95,6 @@ class Registry:
             if field == "processors" and name not in self.by_name:
                 raise refusal(field, name, f"must name one of {sorted(self.by_name)}")
         return chosen
-
-
-def _config(processor: type[Processor], given: Any, path: str) -> pydantic.BaseModel:
-    try:
-        if isinstance(given, str):
-            given = plain_json(parse_json(given), limits.MAX_CUSTOM_BYTES)
-        if isinstance(given, int) and given == 1:  # `true`, which vLLM hands on as 1, asks for the defaults
-            given = {}
-        if not isinstance(given, Mapping):
-            raise ValueError("must be an object")
-        return _validated(processor.Config, given)
-    except pydantic.ValidationError as error:
-        raise from_validation_error(error, path) from None
-    except Exception as error:  # a validator of the processor's own may raise anything
-        raise refusal(path, given, one_line(error)) from None
-
-
-def _validated(model: type[pydantic.BaseModel], given: Mapping[str, Any]) -> pydantic.BaseModel:
-    """A great many unknown keys are refused on a trial of a few. None is dropped: a validator may have a use for it."""
-    if model.model_config.get("extra") == "allow":
-        return model.model_validate(given, extra="allow")
-    if (trial := pared(given, model, _TRIAL_KEYS)) != given:
-        try:
-            model.model_validate(trial, extra="forbid")
-        except pydantic.ValidationError as error:
-            if any(each["type"] == "extra_forbidden" for each in error.errors()):
-                raise
-    return model.model_validate(given, extra="forbid")
 
 
 def _problem(processor: type[Processor]) -> str | None:

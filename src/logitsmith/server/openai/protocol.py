@@ -7,7 +7,7 @@ import pydantic
 from pydantic import Field, SkipValidation
 
 from logitsmith.params import InvalidRequest, SamplingParams
-from logitsmith.params.bulk import inner_models, pared
+from logitsmith.params.bulk import field_keys, limit_unknown_keys
 from logitsmith.params.errors import from_validation_error, refusal
 from logitsmith.server.openai.messages import Message, plain_messages
 from logitsmith.server.openai.unsupported import without_unsupported
@@ -28,8 +28,9 @@ class _Strict(pydantic.BaseModel):
     def _without_nulls(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("must be an object")
-        known = inner_models(cls)
-        return {name: value for name, value in pared(given, cls).items() if value is not None or name not in known}
+        known = field_keys(cls)
+        given = limit_unknown_keys(given, known)
+        return {name: value for name, value in given.items() if value is not None or name not in known}
 
 
 class StreamOptions(_Strict):
@@ -64,6 +65,11 @@ class ResponseFormat(_Strict):
 def _alias_of(name: str) -> Any:
     """Another name for a parameter. `SamplingParams` checks the value, and the OpenAPI document takes its schema."""
     return Field(None, description=f"Another name for `{name}`.", json_schema_extra={"x-alias-of": name})
+
+
+def _with_valid(params: SamplingParams, **values: int) -> SamplingParams:
+    """A copy with values that are known to be valid. `replace` would validate every field again, however large."""
+    return pydantic.BaseModel.model_copy(params, update=values)  # type: ignore[return-value]
 
 
 class Body(_Strict):
@@ -148,7 +154,7 @@ class Body(_Strict):
         if self.truncate_prompt_tokens == 0:
             raise refusal("truncate_prompt_tokens", 0, "must be at least 1, or -1")
         if self.default_max_tokens and "max_tokens" not in fields and params.max_tokens is None:
-            return params.replace(max_tokens=max(self.default_max_tokens, params.min_tokens))
+            return _with_valid(params, max_tokens=max(self.default_max_tokens, params.min_tokens))
         return params
 
     def _merge(self, fields: dict[str, Any], name: str, parameter: str, value: Any) -> None:
@@ -188,7 +194,7 @@ class CompletionRequest(Body):
         params = self.params
         if not self.echo or params.logprobs is None:
             return params
-        return params.replace(prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
+        return _with_valid(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
 
 
 class ChatRequest(Body):

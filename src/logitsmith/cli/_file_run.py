@@ -14,7 +14,7 @@ from logitsmith.cli._options import logged
 from logitsmith.cli._request_file import BadLine, RequestLine
 from logitsmith.cli._result_file import recover, result_json
 from logitsmith.cli._terminal import json_line, report, write_json
-from logitsmith.engine import LLM, Delta, Engine, Request, Result
+from logitsmith.engine import Delta, Engine, Request, Result
 from logitsmith.engine.results import RefusedDelta, add_delta, empty_result
 from logitsmith.params import InvalidRequest
 
@@ -40,12 +40,12 @@ class FileRun:
         if earlier:
             report(f"{output} also holds {len(earlier)} results of other lines or settings, which stay as they are")
 
-    def run(self, load: Callable[[], LLM], window: int) -> bool:
+    def run(self, load: Callable[[], Engine], window: int) -> bool:
         """Run what is left, with `window` requests queued ahead. Returns whether every line succeeded."""
         try:
             with _writer(self._output) as write:
                 if self._queue:
-                    self._drive(load()._engine, window, write)
+                    self._drive(load(), window, write)
         except KeyboardInterrupt:
             report(f"interrupted: {self._summary()}" + "; run the same command to continue" * bool(self._output))
             raise

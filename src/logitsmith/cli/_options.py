@@ -11,7 +11,7 @@ import typer
 from logitsmith.params import SamplingParams
 
 if TYPE_CHECKING:
-    from logitsmith.engine import LLM
+    from logitsmith.engine import LLM, Engine
     from logitsmith.telemetry import Telemetry
 
 
@@ -70,14 +70,25 @@ def sampling(name: str) -> Any:
     return typer.Option(flag, help=description, rich_help_panel="Sampling", show_default=False)
 
 
-def load_llm(model: str, *, processors: list[str] | None = None, **options: Any) -> "LLM":
-    """Start the engine without transformers' own chatter. `options` are `LLM`'s."""
-    import transformers
-
+def load_llm(model: str, **options: Any) -> "LLM":
+    _quieten_transformers()
     from logitsmith.engine import LLM
+
+    return LLM(model, **options)
+
+
+def load_engine(model: str, **options: Any) -> "Engine":
+    """For a command that steps the engine itself. `options` are `LLM`'s."""
+    _quieten_transformers()
+    from logitsmith.engine import llm
+
+    return llm.load_engine(model, **options)
+
+
+def _quieten_transformers() -> None:
+    import transformers
 
     logging: Any = transformers.logging
     logging.set_verbosity_error()
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
-    return LLM(model, processors=processors or (), **options)

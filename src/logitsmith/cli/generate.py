@@ -18,7 +18,7 @@ from logitsmith.cli._terminal import printable, report, write_json
 from logitsmith.params import InvalidRequest, SamplingParams
 
 if TYPE_CHECKING:
-    from logitsmith.engine import LLM, Delta
+    from logitsmith.engine import LLM, Delta, Engine
 
 
 def command(
@@ -75,15 +75,16 @@ def command(
         raise ValueError("--explain goes with --prompt, and not with --json or --input")
     _check_files(input=source, output=output, telemetry_file=telemetry_file)
     sizes = {"max_batch_size": max_batch_size, "max_model_len": max_model_len, "kv_cache_tokens": kv_cache_tokens}
-    load = partial(options.load_llm, model, dtype=dtype, device=device, backend=backend, processors=processor, **sizes)
+    settings: dict[str, Any] = {"dtype": dtype, "device": device, "backend": backend, "processors": processor or ()}
     with options.open_telemetry(context.params) as telemetry:
-        load = partial(load, telemetry=telemetry)
+        settings |= {**sizes, "telemetry": telemetry}
         if source is not None:
+            load = partial(options.load_engine, model, **settings)
             succeeded = _run_file(source, output, fields, model, load, max_batch_size)
         else:
             prompts = [_conversation(text, system) if chat else text for text in prompt or ()]
             each = [options.logged(checked, f"prompt-{i + 1}") if telemetry else checked for i in range(len(prompts))]
-            succeeded = _printer(checked, as_json, explain)(load(), prompts, each)
+            succeeded = _printer(checked, as_json, explain)(options.load_llm(model, **settings), prompts, each)
     if telemetry and telemetry.lost:
         report(f"warning: {telemetry.lost:,} telemetry records were lost")
     raise typer.Exit(0 if succeeded else 1)
@@ -125,7 +126,7 @@ def _conversation(text: str, system: str | None) -> dict[str, Any]:
 
 
 def _run_file(
-    source: Path, output: Path | None, fields: dict[str, Any], model: str, load: Callable[[], "LLM"], window: int
+    source: Path, output: Path | None, fields: dict[str, Any], model: str, load: Callable[[], "Engine"], window: int
 ) -> bool:
     data = sys.stdin.buffer.read() if str(source) == "-" else source.read_bytes()
     if not (lines := list(read_requests(data, fields, model))):

@@ -46,14 +46,14 @@ def command(
         raise ValueError("--api-key: must be printable ASCII, not empty, and with no space at either end")
     with _bind(host, port) as listener, options.open_telemetry(context.params) as telemetry:
         sizes = {"max_batch_size": max_batch_size, "max_model_len": max_model_len, "kv_cache_tokens": kv_cache_tokens}
-        llm = options.load_llm(
-            model, dtype=dtype, device=device, backend=backend, processors=processor, telemetry=telemetry, **sizes
+        engine = options.load_engine(
+            model, dtype=dtype, device=device, backend=backend, processors=processor or (), telemetry=telemetry, **sizes
         )
         from logitsmith.server.process import Server
 
         name = served_model_name or model
         server = Server(
-            llm._engine,
+            engine,
             model=name,
             capacity=max_batch_size + max_queue,
             api_key=api_key,

@@ -45,29 +45,26 @@ class LLM:
         max_batch_size: int = defaults.MAX_BATCH_SIZE,
         max_model_len: int | None = None,
         kv_cache_tokens: int | None = None,
-        prefill_tokens: int = 512,
+        prefill_tokens: int = defaults.PREFILL_TOKENS,
         processors: Iterable[Any] = (),
         seed: int | None = None,
         backend: Literal["cpu", "portable", "triton"] | None = None,
         telemetry: Telemetry | None = None,
     ) -> None:
-        _check_sizes(max_batch_size=max_batch_size, prefill_tokens=prefill_tokens)
-        _check_sizes(optional=True, max_model_len=max_model_len, kv_cache_tokens=kv_cache_tokens)
-        loaded = Model(model, dtype, device)
-        context, budget = _fit(loaded, max_model_len, kv_cache_tokens, max_batch_size)
-        self.tokenizer = loaded.tokenizer
-        sampler = Sampler(
-            loaded.config.vocab_size,
-            eos_token_ids=loaded.eos_token_ids,
-            tokenizer=loaded.tokenizer,
-            processors=list(processors),
-            device=loaded.device,
+        self._engine = load_engine(
+            model,
+            dtype=dtype,
+            device=device,
+            max_batch_size=max_batch_size,
+            max_model_len=max_model_len,
+            kv_cache_tokens=kv_cache_tokens,
+            prefill_tokens=prefill_tokens,
+            processors=processors,
             seed=seed,
             backend=backend,
             telemetry=telemetry,
         )
-        cache = KVCache(loaded.config, budget, loaded.dtype, loaded.device)
-        self._engine = Engine(loaded, sampler, Scheduler(cache, max_batch_size, prefill_tokens), context)
+        self.tokenizer = self._engine.model.tokenizer
         self._lock = threading.Lock()
         self._inboxes: dict[Hashable, deque[Delta]] = {}
         self._abandoned: deque[Hashable] = deque()
@@ -167,6 +164,39 @@ class LLM:
             request_id = self._abandoned.popleft()
             self._engine.abort(request_id)
             self._inboxes.pop(request_id, None)
+
+
+def load_engine(
+    model: str | os.PathLike[str],
+    *,
+    dtype: str | torch.dtype = "auto",
+    device: str | torch.device = "cpu",
+    max_batch_size: int = defaults.MAX_BATCH_SIZE,
+    max_model_len: int | None = None,
+    kv_cache_tokens: int | None = None,
+    prefill_tokens: int = defaults.PREFILL_TOKENS,
+    processors: Iterable[Any] = (),
+    seed: int | None = None,
+    backend: Literal["cpu", "portable", "triton"] | None = None,
+    telemetry: Telemetry | None = None,
+) -> Engine:
+    """The engine behind an `LLM` with these arguments, for a caller that steps it itself."""
+    _check_sizes(max_batch_size=max_batch_size, prefill_tokens=prefill_tokens)
+    _check_sizes(optional=True, max_model_len=max_model_len, kv_cache_tokens=kv_cache_tokens)
+    loaded = Model(model, dtype, device)
+    context, budget = _fit(loaded, max_model_len, kv_cache_tokens, max_batch_size)
+    sampler = Sampler(
+        loaded.config.vocab_size,
+        eos_token_ids=loaded.eos_token_ids,
+        tokenizer=loaded.tokenizer,
+        processors=list(processors),
+        device=loaded.device,
+        seed=seed,
+        backend=backend,
+        telemetry=telemetry,
+    )
+    cache = KVCache(loaded.config, budget, loaded.dtype, loaded.device)
+    return Engine(loaded, sampler, Scheduler(cache, max_batch_size, prefill_tokens), context)
 
 
 def _as_batch(prompts: Any) -> list[Any]:

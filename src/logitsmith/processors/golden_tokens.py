@@ -65,9 +65,9 @@ class GoldenTokens(DenseProcessor):
     @classmethod
     def apply(cls, logits: torch.Tensor, rows: Sequence[DenseRow]) -> None:
         for values, (processor, _) in zip(logits, rows, strict=True):
-            processor._inject(values)
+            processor.inject(values)
 
-    def _inject(self, logits: torch.Tensor) -> None:
+    def inject(self, logits: torch.Tensor) -> None:
         expected = self._expected
         if expected is None or (logit := float(logits[expected])) == -math.inf:
             return

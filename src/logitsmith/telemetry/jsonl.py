@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 import numpy as np
 
 from logitsmith.files import BAD_BYTE, as_text, can_append, is_cut_short
 from logitsmith.params.errors import brief
 from logitsmith.telemetry.log import logger
-from logitsmith.telemetry.records import STATS, UNKNOWN, Trace, Update, finite_or_none, trace_of
+from logitsmith.telemetry.records import STATS, UNKNOWN, DetailedUpdate, Trace, Update, finite_or_none, trace_of
 
 VERSION = 1
 _OPENING = '{"version": '
@@ -35,7 +35,8 @@ class JsonLinesSink:
         return str(self._path)
 
     def write(self, updates: Sequence[Update]) -> None:
-        data = ("\n" * self._mid_line + "".join(line for update in updates for line in _lines(update))).encode()
+        text = "".join(line for update in cast(Sequence[DetailedUpdate], updates) for line in _lines(update))
+        data = ("\n" + text if self._mid_line else text).encode()
         while data:
             written = self._file.write(data)
             self._mid_line, data = data[written - 1 : written] != b"\n", data[written:]
@@ -76,10 +77,10 @@ class _Run:
         del self.rows[position - self.start :]
 
 
-def _lines(update: Update) -> Iterator[str]:
+def _lines(update: DetailedUpdate) -> Iterator[str]:
     records = update.records
     names = {"version": VERSION, "req_id": records.req_id, "choice": records.choice, "run": update.run}
-    if update._rewound and not len(records):
+    if update.rewound and not len(records):
         yield json.dumps(names | {"position": records.start, "rewind": True}) + "\n"
     columns = [getattr(records, name).tolist() for name in ("token_ids", *STATS)]
     for position, (token, *stats) in enumerate(zip(*columns, strict=True), start=records.start):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from logitsmith.telemetry.records import STATS, UNKNOWN, Update, trace_of
+from logitsmith.telemetry.records import STATS, UNKNOWN, DetailedUpdate, Update, trace_of
 from logitsmith.telemetry.target import Target, key_of
 
 logger = logging.getLogger("logitsmith.telemetry")
@@ -63,7 +63,7 @@ class Log:
     def update(self, kept: int) -> Update:
         rows = np.frombuffer(self._values[kept * _WIDTH :])
         records = trace_of(self.target.req_id, self.choice, self.start + kept, rows)
-        return Update(self._run, kept, records, self.target.flags, self.end < self._furthest, self.superseded)
+        return DetailedUpdate(self._run, kept, records, self.target.flags, self.end < self._furthest, self.superseded)
 
 
 class Losses:

@@ -1,12 +1,12 @@
 """The normaliser log: a Valkey or Redis list for each choice, of `log_z,log_z_temperature,entropy` for each token."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from logitsmith import defaults
-from logitsmith.telemetry.records import UNKNOWN, Trace, Update, trace_of
+from logitsmith.telemetry.records import UNKNOWN, DetailedUpdate, Trace, Update, trace_of
 from logitsmith.telemetry.target import key_of
 
 if TYPE_CHECKING:
@@ -56,15 +56,16 @@ class ValkeySink:
         return "Valkey at " + str(options.get("path") or f"{options['host']}:{options['port']}")  # never the password
 
     def write(self, updates: Sequence[Update]) -> dict[int, str]:
-        refused = {i: "a newer request has its req_id" for i, update in enumerate(updates) if update._superseded}
-        sent = {i: update for i, update in enumerate(updates) if i not in refused}
+        detailed = cast(Sequence[DetailedUpdate], updates)
+        refused = {i: "a newer request has its req_id" for i, update in enumerate(detailed) if update.superseded}
+        sent = {i: update for i, update in enumerate(detailed) if i not in refused}
         results = self._send(list(sent.values()))
         return refused | {i: _REFUSALS[result] for i, result in zip(sent, results, strict=True) if result}
 
     def close(self) -> None:
         self._client.connection_pool.disconnect()
 
-    def _send(self, updates: list[Update]) -> Any:
+    def _send(self, updates: list[DetailedUpdate]) -> Any:
         if not self._connected:  # first, since a backlog would be formatted again for every failed attempt
             self.close()  # after a failover the old connection leads to a replica
             self._client.ping()
@@ -91,11 +92,11 @@ def read_valkey(
     return trace_of(str(req_id), choice, 0, rows)
 
 
-def _items(update: Update) -> str:
+def _items(update: DetailedUpdate) -> str:
     records, off = update.records, [0.0] * len(update.records)
-    normalisers = "normalization_constants" in update._flags
+    normalisers = "normalization_constants" in update.flags
     columns = (records.log_z.tolist(), records.log_z_temperature.tolist()) if normalisers else (off, off)
-    entropy = records.entropy.tolist() if "entropy" in update._flags else off
+    entropy = records.entropy.tolist() if "entropy" in update.flags else off
     return " ".join(map("{!r},{!r},{!r}".format, *columns, entropy))
 
 

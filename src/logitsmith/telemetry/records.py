@@ -42,9 +42,15 @@ class Update:
     run: str  # unique to one generation of one choice, whereas a `req_id` may be used again
     kept: int
     records: Trace
-    _flags: frozenset[str]  # which of "normalization_constants" and "entropy" the request turned on
-    _rewound: bool  # the run was once longer than it now is
-    _superseded: bool  # a newer run has the same `req_id` and choice
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class DetailedUpdate(Update):
+    """What every sink is really given. The added fields are for the built-in sinks, and are not public."""
+
+    flags: frozenset[str]  # which of "normalization_constants" and "entropy" the request turned on
+    rewound: bool  # the run was once longer than it now is
+    superseded: bool  # a newer run has the same `req_id` and choice
 
 
 class Sink(Protocol):

@@ -48,7 +48,7 @@ class Structured(BatchingProcessor):
 
     def __init__(self) -> None:
         grammar, self._preamble = self.prepared
-        self._parser = Parser(grammar)
+        self.parser = Parser(grammar)
         # The output is the preamble's tokens, then the parser's. This is the progress before each of the first kind,
         # and after the last. None at the end means that the answer has begun.
         self._progress: list[Progress | None] = [self._preamble.begin(self.prompt_ids) if self._preamble else None]
@@ -57,11 +57,11 @@ class Structured(BatchingProcessor):
     def edit(self, history: History, edits: Edits) -> None:
         progress = self._progress[-1]
         if self._preamble is None or progress is None or self._answered:
-            edits.allow_mask(self._parser.allowed())
+            edits.allow_mask(self.parser.allowed())
         elif progress.place.inside or progress.opened:
             edits.allow_mask(self._preamble.allowed(progress))
         else:  # the model may think, or answer at once
-            edits.allow_mask(self._preamble.allowed(progress) | self._parser.allowed())
+            edits.allow_mask(self._preamble.allowed(progress) | self.parser.allowed())
 
     def accept(self, token_id: int) -> None:
         progress = self._progress[-1]
@@ -70,15 +70,15 @@ class Structured(BatchingProcessor):
             if not answers:
                 self._progress.append(progress)
                 return
-        self._parser.push(token_id)
+        self.parser.push(token_id)
         self._answered += 1
 
     def rollback(self, count: int) -> None:
         answered = min(count, self._answered)
-        self._parser.pop(answered)
+        self.parser.pop(answered)
         self._answered -= answered
         del self._progress[len(self._progress) - (count - answered) :]
 
     @classmethod
     def before_edits(cls, processors: Sequence[Self]) -> None:
-        Parser.fill_together([processor._parser for processor in processors])
+        Parser.fill_together([processor.parser for processor in processors])

@@ -105,12 +105,16 @@ class Body(_Strict):
             parsed = cls.model_validate({name: sampling.pop(name) for name in cls.model_fields if name in sampling})
         except pydantic.ValidationError as error:
             raise from_validation_error(error) from None
-        parsed._wire_names = {}
-        try:
-            parsed._params = parsed._sampling_params(sampling)
-        except InvalidRequest as error:
-            raise InvalidRequest(*parsed.reworded(str(error), error.field)) from None
+        parsed.set_params(sampling)
         return parsed
+
+    def set_params(self, fields: dict[str, Any]) -> None:
+        """Make `params` of the body's sampling fields, and of this class's other names for them."""
+        self._wire_names = {}
+        try:
+            self._params = self._sampling_params(fields)
+        except InvalidRequest as error:
+            raise InvalidRequest(*self.reworded(str(error), error.field)) from None
 
     @property
     def params(self) -> SamplingParams:

@@ -33,7 +33,7 @@ class Stream:
         if self._error:
             raise self._error.copy()
         self.requests = requests
-        self._loop._start(self)
+        self._loop.submit(self)
 
     def fail(self, error: ApiError) -> None:
         """Free what the stream holds. The reader gets the deltas so far, and then `error`."""
@@ -44,7 +44,7 @@ class Stream:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._loop._release(self)
+            self._loop.release(self)
             self._changed.set()
 
     async def wait(self) -> None:
@@ -65,7 +65,7 @@ class Stream:
             raise StopAsyncIteration
         return deltas
 
-    def _push(self, delta: Delta) -> None:
+    def push(self, delta: Delta) -> None:
         if delta.finish_reason in ("error", "abort"):
             self.fail(_failure(delta))
             return
@@ -129,11 +129,13 @@ class EngineLoop:
         for stream in list(self._streams):
             stream.fail(error)
 
-    def _start(self, stream: Stream) -> None:
+    def submit(self, stream: Stream) -> None:
+        """Hand a stream's requests to the engine, and route their deltas back to it."""
         self._routes.update((request.id, (stream, position)) for position, request in enumerate(stream.requests))
         self._worker.submit(stream.requests)
 
-    def _release(self, stream: Stream) -> None:
+    def release(self, stream: Stream) -> None:
+        """Free a closed stream's place in the queue, and abort its unfinished requests."""
         self._streams.remove(stream)
         self.load -= stream.unfinished
         for request in stream.requests:
@@ -145,7 +147,7 @@ class EngineLoop:
         for delta in deltas:
             if route := self._routes.get(delta.request_id):
                 stream, delta.request_id = route
-                stream._push(delta)
+                stream.push(delta)
 
     def _lose(self, request_ids: list[Hashable]) -> None:
         for stream in {self._routes[request_id][0] for request_id in request_ids if request_id in self._routes}:

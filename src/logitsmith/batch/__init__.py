@@ -1,4 +1,4 @@
-"""The batch-level protocol, shaped as vLLM's V1 interface, with both its ends: making updates and following them."""
+"""The batch-level protocol, shaped as vLLM's V1 interface, with helpers that make updates and that apply them."""
 
 from logitsmith.batch.callables import from_callable
 from logitsmith.batch.compat import AdapterLogitsProcessor, LogitsProcessor, process_dict_updates

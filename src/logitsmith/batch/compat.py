@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from logitsmith.batch.protocol import BatchProcessor, BatchUpdate
-from logitsmith.batch.tracker import Admit, RowTracker, T, follow
+from logitsmith.batch.tracker import Admit, RowTracker, T, apply_update
 
 if TYPE_CHECKING:
     import torch
@@ -19,7 +19,7 @@ def process_dict_updates(req_entries: dict[int, T], batch_update: BatchUpdate | 
     if batch_update is None:
         return False
     before = dict(req_entries)
-    left = follow(req_entries, batch_update, new_state)
+    left = apply_update(req_entries, batch_update, new_state)
     return bool(left) or any(before.get(row) is not value for row, value in req_entries.items())
 
 

@@ -28,7 +28,7 @@ class BatchUpdate:
 
 
 class BatchProcessor(ABC):
-    """Sees every row of every step, and follows the rows itself."""
+    """Sees every row of every step, and keeps track of which request is in each row itself."""
 
     def __init__(self, config: Any, device: torch.device, is_pin_memory: bool) -> None:  # noqa: B027
         """`config` offers `model_config.get_vocab_size()` and `scheduler_config.max_num_seqs`."""

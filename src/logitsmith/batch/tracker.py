@@ -1,4 +1,4 @@
-"""Follows a stream of `BatchUpdate`s, to know what each row holds."""
+"""Applies a stream of `BatchUpdate`s to a dict, to know what each row holds."""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -20,11 +20,12 @@ class RowTracker(Generic[T]):
         self._admit = admit
 
     def update(self, batch_update: Any) -> list[T]:
-        """Follow one update, or None. Returns the values of the requests that have left, however they left."""
-        return follow(self.rows, batch_update, self._admit)
+        """Apply one update, or None. Returns the values of the requests that have left, however they left."""
+        return apply_update(self.rows, batch_update, self._admit)
 
 
-def follow(rows: dict[int, T], update: Any, admit: Admit[T]) -> list[T]:
+def apply_update(rows: dict[int, T], update: Any, admit: Admit[T]) -> list[T]:
+    """`RowTracker.update`, on any dict of rows."""
     if update is None:
         return []
     values = [admit(params, prompt_ids, output_ids) for _, params, prompt_ids, output_ids in update.added]

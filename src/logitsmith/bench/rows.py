@@ -19,7 +19,7 @@ _PROMPTS = (
     "Why did the Western Roman Empire fall?",
 )
 _STEPS = 32
-_HEAD = 1000  # the ranks that are not tail
+_HEAD = 1000  # a row's tail is all but this many of its largest logits
 
 
 def real_rows(batch: int, vocab_size: int) -> torch.Tensor:

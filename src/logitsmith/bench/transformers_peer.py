@@ -15,7 +15,7 @@ def supports(params: SamplingParams) -> bool:
 
 
 def stepper(params: SamplingParams, logits: torch.Tensor) -> Contender:
-    """It is let off the bias, the logprobs and two of the three penalties, which it lacks or does slowly."""
+    """Leaves out the bias, the logprobs and two of the three penalties, which transformers lacks or does slowly."""
     histories = (history(row, logits.shape[1]) for row in range(len(logits)))
     input_ids = torch.tensor([prompt + output for prompt, output in histories], device=logits.device)
     processors = _processors(params)

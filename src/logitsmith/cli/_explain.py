@@ -14,7 +14,7 @@ from logitsmith.engine import Delta
 from logitsmith.sampler.observers.explain import NOTE, Explanation, StageReport
 
 _BOUNDS = (0.5, 1.5, 2.5, 4.0)  # nats
-# Each sets both colours, so it reads on a light terminal and on a dark one.
+# Each style sets the text's colour and the background, so it can be read on a light terminal and on a dark one.
 _STYLES = ("", *(f"color(16) on color({shade})" for shade in (230, 222, 215, 209)))
 
 
@@ -24,8 +24,10 @@ def print_explained(deltas: Iterable[Delta], total: int) -> bool:
     console, stream = Console(soft_wrap=True), iter(deltas)
     errors = []
     for number in range(1, total + 1):
+        if number > 1:
+            console.print()
         if total > 1:
-            console.print(Text("\n" * (number > 1) + f"--- {number} of {total} ---"))
+            console.print(Text(f"--- {number} of {total} ---"))
         errors.append(_print_choice(console, stream))
     return not any(errors)
 
@@ -75,8 +77,10 @@ def _table(position: int, detail: TokenDetail) -> Iterator[Text]:
 
 def _stage_row(stage: StageReport) -> tuple[str, ...]:
     effects = [f"T = {stage['temperature']:.3g}"] if stage["temperature"] is not None else []
-    effects += [f"removed {stage['removed']:,}"] * bool(stage["removed"])
-    effects += [f"moved {stage['moved']:,}"] * bool(stage["moved"])
+    if stage["removed"]:
+        effects.append(f"removed {stage['removed']:,}")
+    if stage["moved"]:
+        effects.append(f"moved {stage['moved']:,}")
     return stage["name"], f"{stage['left']:,}", _percent(stage["mass"]), f"{stage['entropy']:.2f}", ", ".join(effects)
 
 

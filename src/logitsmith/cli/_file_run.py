@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from logitsmith.cli._options import logged
+from logitsmith.cli._options import with_req_id
 from logitsmith.cli._request_file import BadLine, RequestLine
 from logitsmith.cli._result_file import recover, result_json
 from logitsmith.cli._terminal import json_line, report, write_json
@@ -45,14 +45,15 @@ class FileRun:
         try:
             with _writer(self._output) as write:
                 if self._queue:
-                    self._drive(load(), window, write)
+                    self._run_queue(load(), window, write)
         except KeyboardInterrupt:
-            report(f"interrupted: {self._summary()}" + "; run the same command to continue" * bool(self._output))
+            advice = "; run the same command to continue" if self._output else ""
+            report(f"interrupted: {self._summary()}{advice}")
             raise
         report(self._summary())
         return not self._failed
 
-    def _drive(self, engine: Engine, window: int, write: Callable[[Any], None]) -> None:
+    def _run_queue(self, engine: Engine, window: int, write: Callable[[Any], None]) -> None:
         shown = sys.stderr.isatty() and (self._output is not None or not sys.stdout.isatty())
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         bar = Progress(*columns, console=Console(stderr=True), disable=not shown, redirect_stdout=False)
@@ -68,7 +69,7 @@ class FileRun:
     def _submit(self, engine: Engine, line: RequestLine) -> None:
         try:
             prompt, params = line.prompt_and_params()
-            request = engine.request(prompt, logged(params, line.key) if engine.sampler.telemetry else params)
+            request = engine.request(prompt, with_req_id(params, line.key) if engine.sampler.telemetry else params)
         except InvalidRequest as error:
             self._fail(line.number, str(error))
         else:

@@ -56,7 +56,7 @@ def open_telemetry(flags: Mapping[str, Any]) -> AbstractContextManager["Telemetr
     return configured(**{name: flags[name] for name in _TELEMETRY}) or nullcontext()
 
 
-def logged(params: SamplingParams, req_id: str) -> SamplingParams:
+def with_req_id(params: SamplingParams, req_id: str) -> SamplingParams:
     """Parameters that log all their numbers under `req_id`, unless they have a `req_id` of their own."""
     given = params.extra_args or {}
     if given.get("req_id") is not None:

@@ -42,7 +42,7 @@ def command(
     shapes = list(product(vocab_size or [128_256], batch or [64]))
     if (most := max(size * count for size, count in shapes)) > _MOST_LOGITS:
         raise ValueError(f"--batch times --vocab-size must be at most {_MOST_LOGITS:,}, got {most:,}")
-    make_backend(backend, usable_device(device))  # refuses them before any slow work
+    make_backend(backend, usable_device(device))  # refuses a bad device or back end before any slow work
     torch.set_num_threads(threads or torch.get_num_threads())
     console, machine = Console(markup=False, highlight=False), cells.machine(device)
     if not json:
@@ -62,7 +62,7 @@ def _table(title: str, results: dict[str, dict[str, float]], peers: bool) -> Tab
     columns = (Column(heading, justify="right") for heading in headings)
     table = Table("workload", *columns, title=f"\n{title}; floor {floor * 1e3:.3f} ms", box=box.SIMPLE_HEAD)
     for name, seconds in results.items():
-        ours, theirs = seconds["logitsmith"], seconds.get("transformers")
-        peer = [f"{theirs * 1e3:,.2f}", f"{theirs / ours:,.1f}"] if theirs else []
-        table.add_row(name, f"{ours * 1e3:.3f}", f"{ours / floor:.2f}", *peer)
+        ours, peer = seconds["logitsmith"], seconds.get("transformers")
+        peer_cells = [f"{peer * 1e3:,.2f}", f"{peer / ours:,.1f}"] if peer else []
+        table.add_row(name, f"{ours * 1e3:.3f}", f"{ours / floor:.2f}", *peer_cells)
     return table

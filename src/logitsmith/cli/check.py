@@ -10,7 +10,7 @@ from logitsmith.cli._terminal import printable, report
 from logitsmith.params import SamplingParams
 
 _CANNOT_CHECK = 2
-_IDLE = (
+_NO_EFFECT = (
     "warning: the processor changed no logits, so this shows little. Pass the --config that turns it on, and --favour "
     "the tokens or text that it reacts to."
 )
@@ -64,7 +64,7 @@ def command(
         raise typer.Exit(_CANNOT_CHECK) from None
     print(f"Passed: {result.rows:,} rows equal their solo runs, and the processor changed {result.changed:,} of them.")
     if not result.changed:
-        report(_IDLE)
+        report(_NO_EFFECT)
 
 
 def _favoured(text: str) -> str | list[int]:

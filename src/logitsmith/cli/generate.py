@@ -83,7 +83,9 @@ def command(
             succeeded = _run_file(source, output, fields, model, load, max_batch_size)
         else:
             prompts = [_conversation(text, system) if chat else text for text in prompt or ()]
-            each = [options.logged(checked, f"prompt-{i + 1}") if telemetry else checked for i in range(len(prompts))]
+            each = [
+                options.with_req_id(checked, f"prompt-{i + 1}") if telemetry else checked for i in range(len(prompts))
+            ]
             succeeded = _printer(checked, as_json, explain)(options.load_llm(model, **settings), prompts, each)
     if telemetry and telemetry.lost:
         report(f"warning: {telemetry.lost:,} telemetry records were lost")
@@ -115,7 +117,7 @@ def _check_files(**paths: Path | None) -> None:
 
 
 def _printer(params: SamplingParams, as_json: bool, explain: bool) -> Callable[..., bool]:
-    # Numbers have no place in plain text, so asking for them asks for JSON.
+    # Plain text cannot show stats or logprobs, so a request for them is printed as JSON.
     numbers = params.stats or params.logprobs is not None or params.prompt_logprobs is not None
     return _print_explained if explain else _print_json if as_json or numbers else _print_text
 
@@ -161,7 +163,9 @@ def _print_text(llm: "LLM", prompts: list[Any], each: list[SamplingParams]) -> b
     opening = True
     for delta in _one_at_a_time(llm.stream(prompts, each), each[0].n):
         if opening and total > 1:
-            print("\n" * bool(finished) + f"--- {finished + 1} of {total} ---")
+            if finished:
+                print()
+            print(f"--- {finished + 1} of {total} ---")
         opening = delta.finish_reason is not None
         finished += opening
         print(printable(delta.text), end="\n" if opening else "", flush=True)
@@ -173,10 +177,10 @@ def _print_text(llm: "LLM", prompts: list[Any], each: list[SamplingParams]) -> b
 
 def _one_at_a_time(deltas: Iterable["Delta"], n: int) -> Iterator["Delta"]:
     """The choices run together; pass on the first that is unfinished, and hold the others until their turn."""
-    held: defaultdict[tuple[Any, int], deque[Delta]] = defaultdict(deque)
+    waiting: defaultdict[tuple[Any, int], deque[Delta]] = defaultdict(deque)
     turn = 0
     for delta in deltas:
-        held[delta.request_id, delta.index].append(delta)
-        while ready := held[divmod(turn, n)]:
+        waiting[delta.request_id, delta.index].append(delta)
+        while ready := waiting[divmod(turn, n)]:
             turn += ready[0].finish_reason is not None
             yield ready.popleft()

@@ -56,14 +56,18 @@ def _schema(model: type[pydantic.BaseModel]) -> dict[str, Any]:
 
 
 def _text(entry: dict[str, Any]) -> str:
-    marks = [entry["kind"], *["always on"] * entry.get("always", False)]
-    marks += [] if entry.get("available", True) else ["off until its settings are given"]
+    marks = [entry["kind"]]
+    if entry.get("always"):
+        marks.append("always on")
+    if not entry.get("available", True):
+        marks.append("off until its settings are given")
     lines = textwrap.wrap(entry["summary"], 110)
     if entry["kind"] == "batch":
         lines.append("Sees every request, and reads its own keys of extra_args.")
     else:
         lines += _arguments(entry["config"])
-        lines += [f"Set by the operator: {', '.join(entry['settings'])}"] if entry["settings"] else []
+        if entry["settings"]:
+            lines.append(f"Set by the operator: {', '.join(entry['settings'])}")
     return "\n    ".join([f"{entry['name']} ({', '.join(marks)})  {entry['class']}", *lines])
 
 
@@ -71,7 +75,7 @@ def _arguments(schema: dict[str, Any]) -> list[str]:
     lines = []
     for name, field in schema.get("properties", {}).items():
         default = f" = {json.dumps(field['default'])}" if "default" in field else ""
-        required = ", required" * (name in schema.get("required", ()))
+        required = ", required" if name in schema.get("required", ()) else ""
         lines.append(f"- {name}: {_type(field)}{default}{required}  {field.get('description', '')}".rstrip())
     return lines or ["No arguments."]
 

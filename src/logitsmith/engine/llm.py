@@ -128,7 +128,7 @@ class LLM:
                     self._inboxes[request.id] = inbox
                     self._engine.submit(request)
             while unfinished:
-                self._fill(inbox)
+                self._step_until_ready(inbox)
                 delta = inbox.popleft()
                 unfinished -= delta.finish_reason is not None
                 yield delta
@@ -141,7 +141,7 @@ class LLM:
                 finally:
                     self._lock.release()
 
-    def _fill(self, inbox: deque[Delta]) -> None:
+    def _step_until_ready(self, inbox: deque[Delta]) -> None:
         """Step the engine, on behalf of every caller, until this one has something to read."""
         while not inbox:
             with self._lock:
@@ -184,7 +184,7 @@ def load_engine(
     _check_sizes(max_batch_size=max_batch_size, prefill_tokens=prefill_tokens)
     _check_sizes(optional=True, max_model_len=max_model_len, kv_cache_tokens=kv_cache_tokens)
     loaded = Model(model, dtype, device)
-    context, budget = _fit(loaded, max_model_len, kv_cache_tokens, max_batch_size)
+    context, budget = _context_and_budget(loaded, max_model_len, kv_cache_tokens, max_batch_size)
     sampler = Sampler(
         loaded.config.vocab_size,
         eos_token_ids=loaded.eos_token_ids,
@@ -214,7 +214,7 @@ def _check_sizes(*, optional: bool = False, **sizes: int | None) -> None:
             raise ValueError(f"{name}: must be a whole number of at least 1, got {size!r}")
 
 
-def _fit(model: Model, length: int | None, budget: int | None, max_batch_size: int) -> tuple[int, int]:
+def _context_and_budget(model: Model, length: int | None, budget: int | None, max_batch_size: int) -> tuple[int, int]:
     """The context and the KV budget. One sequence always fits the budget, so preemption always makes progress."""
     limit = min(model.context, budget or model.context)
     if length is not None and length > limit:

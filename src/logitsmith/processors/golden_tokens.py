@@ -85,7 +85,7 @@ class GoldenTokens(DenseProcessor):
         logprobs = self.config.expected_logprobs
         return None if logprobs is None else math.exp(min(logprobs[self._position], 0))
 
-    def _report(self, event: str, **facts: Any) -> None:
-        facts |= {"expected_probability": self._expected_probability(), "label": self.config.label}
-        known = {name: value for name, value in facts.items() if value is not None}
+    def _report(self, event: str, **details: Any) -> None:
+        details |= {"expected_probability": self._expected_probability(), "label": self.config.label}
+        known = {name: value for name, value in details.items() if value is not None}
         self.note({"event": event, "position": self._position, "expected_token_id": self._expected, **known})

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import AnyStr
 
 
-def begins_one(ordered: Sequence[AnyStr], prefix: AnyStr) -> bool:
+def any_starts_with(ordered: Sequence[AnyStr], prefix: AnyStr) -> bool:
     """Whether any item starts with `prefix`."""
     index = bisect_left(ordered, prefix)
     return index < len(ordered) and ordered[index].startswith(prefix)
 
 
-def span(ordered: Sequence[AnyStr], prefix: AnyStr) -> slice:
+def prefix_slice(ordered: Sequence[AnyStr], prefix: AnyStr) -> slice:
     """Where the items that start with `prefix` lie."""
     start = bisect_left(ordered, prefix)
     if start == len(ordered) or not ordered[start].startswith(prefix):

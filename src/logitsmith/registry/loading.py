@@ -65,7 +65,9 @@ def _checked(processor: Any, source: str) -> Any:
         raise ValueError(f"{problem}: give the class, not an instance")
     if hasattr(processor, "update_state"):
         raise ValueError(f"{problem}: import its base class from logitsmith.batch")
-    raise ValueError(problem + "; logitsmith.batch.from_callable wraps a per-request callable" * callable(processor))
+    if callable(processor):
+        raise ValueError(f"{problem}; logitsmith.batch.from_callable wraps a per-request callable")
+    raise ValueError(problem)
 
 
 def find(target: str) -> Any:
@@ -80,8 +82,9 @@ def find(target: str) -> Any:
 def _import(module: str) -> ModuleType:
     """Console scripts leave the working directory off the path. It comes last, so it can shadow nothing."""
     top, here = module.partition(".")[0], os.getcwd()
-    if top not in sys.modules and importlib.util.find_spec(top) is None and here not in sys.path:
-        sys.path += [here] if Path(top).is_dir() or Path(f"{top}.py").is_file() else []
+    is_missing = top not in sys.modules and importlib.util.find_spec(top) is None
+    if is_missing and here not in sys.path and (Path(top).is_dir() or Path(f"{top}.py").is_file()):
+        sys.path.append(here)
     return importlib.import_module(module)
 
 

@@ -120,7 +120,7 @@ def _method_problem(processor: type[Processor]) -> str | None:
         return "is a DenseProcessor, and needs a classmethod `apply`"
     if not dense and apply is not None and not overrides(processor, "edit"):
         return "has `apply`, which is called only for a subclass of DenseProcessor"
-    for method in ("prepare", "apply")[: 1 + dense]:
+    for method in ("prepare", "apply") if dense else ("prepare",):
         if inspect.isfunction(inspect.getattr_static(processor, method)):
             return f"needs `{method}` to be a classmethod"
     return None

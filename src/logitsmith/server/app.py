@@ -89,5 +89,5 @@ async def _error_response(request: Request, error: Exception) -> Response:
         body = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}").body
         return transport.json_response(body, error.status_code, dict(error.headers or {}))
     if isinstance(error, InvalidRequest):
-        return transport.error_response(ApiError.refusing(error))
+        return transport.error_response(ApiError.from_refusal(error))
     return transport.error_response(error if isinstance(error, ApiError) else internal())

@@ -1,4 +1,4 @@
-"""The server's life: warm up, listen, step the engine, drain.
+"""The server's process: warm up, listen, step the engine, drain.
 
 The engine keeps the main thread and HTTP gets a second one. The model was loaded on the main thread, so its OpenMP
 team lives there; a second team would outnumber the cores, and OpenMP would then let both sleep between operations.
@@ -65,7 +65,7 @@ class Server(uvicorn.Server):
         http = threading.Thread(target=self._run_http, args=[listener], name="logitsmith-http")
         http.start()
         survived = self._loop.run()
-        http.join()  # after a death, /health goes on saying so
+        http.join()  # if the engine has died, HTTP stays up so that /health can report it
         gc.unfreeze()
         return survived and self.started
 

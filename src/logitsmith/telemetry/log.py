@@ -1,4 +1,4 @@
-"""One run's records. They stay in memory while it lives, so that a sink that has lost them can have them again."""
+"""One run's records, kept in memory until the run ends so that they can be sent again to a sink that lost them."""
 
 import logging
 import math
@@ -18,7 +18,7 @@ UNMEASURED = (math.nan,) * len(STATS)
 
 
 class Log:
-    """Everything here is guarded by the lock of its `Telemetry`."""
+    """The records of one run, which is one generation of one choice. The lock of its `Telemetry` guards every field."""
 
     def __init__(self, target: Target, choice: int, start: int) -> None:
         self.target, self.choice = target, choice
@@ -26,19 +26,19 @@ class Log:
         self.start = self.end = start  # the output positions of the first record and of the next
         self.due: float | None = None  # once the run has finished, when its records must be stored
         self.superseded = self.abandoned = False
-        self.dropped_by: set[object] = set()  # the writers that have given it up
-        self.counted = 0  # how much of `lost` is in the total
+        self.dropped_by: set[object] = set()  # the writers that have stopped sending this log
+        self.counted = 0  # how much of `lost` is already in `Losses.total`
         self._run = secrets.token_hex(8)
-        self._furthest = start
+        self._furthest = start  # the largest `end` before any cut
         self._values = array("d")
-        self._unmeasured: list[int] = []  # positions
+        self._unmeasured: list[int] = []  # the positions of tokens that were committed without statistics
 
     def __len__(self) -> int:
         return self.end - self.start
 
     @property
     def lost(self) -> int:
-        """All of a run that a sink gave up, since a restart may also have taken what was stored earlier."""
+        """How many records are lost. If a writer dropped the log that is all of them: its sink may have restarted."""
         return len(self) if self.dropped_by else len(self._unmeasured)
 
     def append(self, token: int, stats: Sequence[float]) -> None:
@@ -55,9 +55,9 @@ class Log:
         self._unmeasured = [earlier for earlier in self._unmeasured if earlier < position]
 
     def agreement(self, output: Sequence[int]) -> int:
-        """The position up to which the records are of this output."""
+        """The position up to which the records' tokens are those of `output`."""
         pairs = enumerate(zip(self._values[::_WIDTH], output[self.start :], strict=False), start=self.start)
-        differing = (position for position, (ours, theirs) in pairs if ours not in (theirs, UNKNOWN))
+        differing = (position for position, (logged, token) in pairs if logged not in (token, UNKNOWN))
         return next(differing, min(self.end, len(output)))
 
     def update(self, kept: int) -> Update:

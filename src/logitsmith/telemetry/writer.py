@@ -11,10 +11,11 @@ LINGER_SECONDS = 0.25  # records gather for this long unless someone is waiting;
 
 
 class Writer:
-    """Its queue holds, for each log that has changed, how many of the log's records the sink may keep.
+    """Sends changed logs to one sink, in batches, on a thread of its own.
 
-    So a rewind, a retry and a new record are all the same thing, and any number of steps make one write. Call every
-    method but `join` with `lock` held.
+    The queue maps each changed log to how many of its records the sink may keep; the rest are sent. So a rewind, a
+    retry and a new record are queued alike, and any number of steps make one write. Call every method but `join` with
+    `lock` held.
     """
 
     def __init__(self, sink: Sink, lock: threading.Condition, losses: Losses, deadline: float, capacity: int) -> None:
@@ -22,8 +23,8 @@ class Writer:
         self._deadline, self._capacity = deadline, capacity
         self._queue: dict[Log, int] = {}
         self._sending: dict[Log, int] = {}
-        self._size = 0  # records queued or being sent; too high after a rewind, until it is next measured
-        self._batch = self._stored_batch = 0  # the last that was taken, and the last that left nothing to do again
+        self._size = 0  # records queued or being sent; too high after a rewind, until it is next counted
+        self._batch = self._stored_batch = 0  # the numbers of the last batch taken, and of the last stored in full
         self._hurried = self._stopping = False
         self.down_since: float | None = None
         self._thread = threading.Thread(target=self._run, name="logitsmith-telemetry", daemon=True)
@@ -33,6 +34,7 @@ class Writer:
         return self._stored_batch >= batch or not (self._queue or self._sending)
 
     def owes(self, log: Log) -> bool:
+        """Whether the log has records that the sink has yet to store."""
         return self not in log.dropped_by and (log in self._queue or log in self._sending)
 
     def enqueue(self, log: Log, kept: int) -> None:
@@ -83,10 +85,10 @@ class Writer:
         self._losses.report(log, cause)
 
     def _overflows(self, newest: int) -> bool:
-        self._size = self._measure()
+        self._size = self._count_records()
         return max(self._size, newest) > self._capacity
 
-    def _measure(self) -> int:
+    def _count_records(self) -> int:
         return sum(max(len(log) - kept, 0) for log, kept in (self._queue | self._sending).items())
 
     def _run(self) -> None:
@@ -116,7 +118,9 @@ class Writer:
             if self.down_since is not None and seconds < self._deadline:
                 self.down_since = None
                 logger.info("telemetry reaches %s again", self._sink)
-            again = [log for i, log in enumerate(self._sending) if i in refused and self._refused(log, refused[i])]
+            again = [
+                log for i, log in enumerate(self._sending) if i in refused and self._should_resend(log, refused[i])
+            ]
             if again:
                 self._queue |= dict.fromkeys(again, 0)
                 self.hurry()
@@ -124,8 +128,8 @@ class Writer:
                 self._stored_batch = self._batch
             self._finish_batch()
 
-    def _refused(self, log: Log, cause: str) -> bool:
-        """Whether to send the log again, from its first record."""
+    def _should_resend(self, log: Log, cause: str) -> bool:
+        """Whether to send a log that the sink refused again, from its first record. A second refusal loses it."""
         if self in log.dropped_by or (log.abandoned and log.superseded):  # removed, and its key has been used again
             return False
         if not self._sending[log]:
@@ -137,9 +141,9 @@ class Writer:
         with self._lock:
             self.complain(cause)
             now = time.monotonic()
-            hopeless = now - (self.down_since or now) > self._deadline
+            long_outage = now - (self.down_since or now) > self._deadline
             for log, kept in self._sending.items():
-                if self._stopping or (log.due is not None and (hopeless or now > log.due)):
+                if self._stopping or (log.due is not None and (long_outage or now > log.due)):
                     self.drop(log)
                 elif self not in log.dropped_by:
                     self._queue[log] = min(kept, self._queue.get(log, kept))
@@ -147,5 +151,5 @@ class Writer:
 
     def _finish_batch(self) -> None:
         self._sending = {}
-        self._size = self._measure()
+        self._size = self._count_records()
         self._lock.notify_all()

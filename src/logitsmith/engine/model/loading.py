@@ -87,7 +87,7 @@ def _load_config(name: str) -> Any:
 def _load_tokenizer(name: str) -> Any:
     with _loading(name, "its tokenizer cannot be read"):
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        # Given no files, transformers makes a tokenizer of special tokens alone. This first use also settles its
+        # Given no files, transformers makes a tokenizer of special tokens alone. This first use also fixes its
         # padding and truncation, after which threads can share it.
         tokenizer.encode("a")
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:

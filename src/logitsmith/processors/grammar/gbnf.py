@@ -19,7 +19,7 @@ _PART = re.compile(
 _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\?."
 _MEMBER = re.compile(f"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {character: character for character in '"\\[]'}
-_NEVER = re.compile(r"\{0+(,0+)?\}")  # which Lark refuses
+_NEVER = re.compile(r"\{0+(,0+)?\}")  # a repeat of zero times, which Lark refuses
 _OPENINGS = (":", "(", "|")
 
 
@@ -55,7 +55,7 @@ def _rules(gbnf: str) -> dict[str, list[Part]]:
 
 def _definition(parts: list[Part], names: Mapping[str, str]) -> str:
     words = [":"]
-    groups: list[tuple[int, Part]] = []  # those that are open, and where in `words`
+    groups: list[tuple[int, Part]] = []  # the open groups: where each starts in `words`, and its bracket
     item: int | None = None  # where the last item starts, if it may be repeated
     for part in parts:
         if (part["repeat"] and item is None) or (part[0] == ")" and not groups):
@@ -70,7 +70,9 @@ def _definition(parts: list[Part], names: Mapping[str, str]) -> str:
         words.append(word)
     if groups:
         raise _unexpected(groups[-1][1])
-    return " ".join(words + ['""'] * (words[-1] in _OPENINGS))
+    if words[-1] in _OPENINGS:
+        words.append('""')
+    return " ".join(words)
 
 
 def _word(part: Part, names: Mapping[str, str]) -> str:
@@ -95,7 +97,8 @@ def _class(members: str) -> str:
     """It becomes a regex, in which `&&`, `--` and `~~` would be operators."""
     ranges = _MEMBER.findall(members.removeprefix("^"))
     spelled = ("-".join(_member(_decoded(end)) for end in ends if end) for ends in ranges)
-    return "/[" + "^" * members.startswith("^") + "".join(spelled) + "]/"
+    opening = "/[^" if members.startswith("^") else "/["
+    return opening + "".join(spelled) + "]/"
 
 
 def _member(character: str) -> str:

@@ -39,7 +39,8 @@ class _Runs(NamedTuple):
     def then(self, other: "_Runs") -> "_Runs":
         if self.tail + other.head > limits.MAX_OPTIONAL_RUN:
             raise ValueError(f"must have at most {limits.MAX_OPTIONAL_RUN:,} optional items in a row")
-        head, tail = self.head + other.head * self.optional, other.tail + self.tail * other.optional
+        head = self.head + other.head if self.optional else self.head
+        tail = other.tail + self.tail if other.optional else other.tail
         return _Runs(self.optional and other.optional, head, tail)
 
     def otherwise(self, other: "_Runs") -> "_Runs":
@@ -82,7 +83,8 @@ def _definitions(lark: str) -> dict[str, list[_Part]]:
         match part.lastgroup:
             case "defined":
                 parts, depth = definitions[part["defined"]], 0
-                parts += ["|"] * bool(parts)
+                if parts:  # a name that is defined twice counts as either definition
+                    parts.append("|")
             case "end" if depth <= 0:
                 parts = definitions[""]
                 parts += [_REQUIRED]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from logitsmith.contracts import Vocabulary
 from logitsmith.kernels import bitmask
 from logitsmith.processors.grammar.parser import Grammar
-from logitsmith.processors.prefixes import span
+from logitsmith.processors.prefixes import prefix_slice
 from logitsmith.processors.thinking.markers import MarkerConfig, Markers, Place
 
 
@@ -28,7 +28,7 @@ class Preamble:
         self._order = sorted(range(len(texts)), key=texts.__getitem__)
         self._sorted_texts = [texts[token] for token in self._order]
         self._inside = grammar.no_endings & ~self._overshooting(b"", range(len(texts)))
-        self._free = lru_cache(maxsize=32)(self._free_after)
+        self._allowed_inside = lru_cache(maxsize=32)(self._allowed_inside_after)
 
     def begin(self, prompt_ids: Sequence[int]) -> Progress:
         return Progress(self._markers.after_prompt(prompt_ids)[0], 0)
@@ -48,14 +48,14 @@ class Preamble:
     def allowed(self, progress: Progress) -> bitmask.Mask:
         """The tokens that go on with the preamble."""
         if progress.place.inside:
-            return self._free(progress.place.tail)
+            return self._allowed_inside(progress.place.tail)
         return bitmask.only(self._markers.start_ids[progress.opened], self._grammar.size)
 
-    def _free_after(self, tail: bytes) -> bitmask.Mask:
-        """Anything but an ending, or a token that carries text past the end marker, where the grammar would miss it."""
+    def _allowed_inside_after(self, tail: bytes) -> bitmask.Mask:
+        """Any token but EOS, a stop id, or one with text past the end marker, which the grammar would never see."""
         begun = [tail[start:] for start in range(len(tail))]
         rests = {end.removeprefix(part) for part in begun for end in self._markers.ends if end.startswith(part)}
-        finishing = {token for rest in rests for token in self._order[span(self._sorted_texts, rest)]}
+        finishing = {token for rest in rests for token in self._order[prefix_slice(self._sorted_texts, rest)]}
         return self._inside & ~self._overshooting(tail, finishing)
 
     def _overshooting(self, tail: bytes, tokens: Iterable[int]) -> bitmask.Mask:

@@ -49,10 +49,10 @@ class Structured(BatchingProcessor):
     def __init__(self) -> None:
         grammar, self._preamble = self.prepared
         self.parser = Parser(grammar)
-        # The output is the preamble's tokens, then the parser's. This is the progress before each of the first kind,
-        # and after the last. None at the end means that the answer has begun.
+        # The output is the thinking preamble, then the answer. This is the progress before each token of the preamble,
+        # and after its last. None at the end means that the preamble is over.
         self._progress: list[Progress | None] = [self._preamble.begin(self.prompt_ids) if self._preamble else None]
-        self._answered = 0
+        self._answered = 0  # tokens of the answer, which the parser holds
 
     def edit(self, history: History, edits: Edits) -> None:
         progress = self._progress[-1]

@@ -1,4 +1,4 @@
-"""JSON schemas, made fit for llguidance. It refuses most of what it cannot enforce; this closes the other cases."""
+"""Prepares JSON schemas for llguidance, and refuses the few that it would accept but not enforce."""
 
 import json
 import math
@@ -43,19 +43,19 @@ def _checked(node: Any) -> Any:
         raise ValueError("a schema must not set x-guidance, which could loosen it")
     _check_min_properties(node)
     _check_patterns(node)
-    checked = {key: _checked_value(key, value) for key, value in node.items() if not _is_idle(key, value)}
+    checked = {key: _checked_value(key, value) for key, value in node.items() if not _is_dropped(key, value)}
     return checked | _past_whole_number(checked, *_LOWER_BOUNDS, 1) | _past_whole_number(checked, *_UPPER_BOUNDS, -1)
 
 
 def _past_whole_number(schema: dict[str, Any], inclusive: str, exclusive: str, sign: int) -> dict[str, float]:
-    """An exclusive bound, moved a hair inwards if it is whole and on zero's side: llguidance admits 0 in (0, 0.5)."""
+    """An exclusive bound, moved just inwards if it is whole and on zero's side: llguidance admits 0 in (0, 0.5)."""
     bound = schema.get(inclusive) if schema.get(exclusive) is True else schema.get(exclusive)  # draft 4 has a flag
     if isinstance(bound, bool) or not isinstance(bound, int | float) or bound % 1 or not 0 <= bound * sign < 2**52:
         return {}
     return {exclusive: math.nextafter(bound, sign * math.inf) if bound else sign * _NEAR_ZERO}
 
 
-def _is_idle(keyword: str, value: Any) -> bool:
+def _is_dropped(keyword: str, value: Any) -> bool:
     if keyword == "$schema":  # under an old draft, llguidance would silently skip the newer keywords
         return isinstance(value, str) and "//json-schema.org/" in value
     return keyword == "uniqueItems" and value is False

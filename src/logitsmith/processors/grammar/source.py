@@ -5,8 +5,7 @@ import re
 
 from logitsmith.params.errors import escaped
 from logitsmith.params.structured import StructuredOutputs
-from logitsmith.processors.grammar import gbnf as grammar_gbnf
-from logitsmith.processors.grammar import optional_runs as grammar_runs
+from logitsmith.processors.grammar import gbnf, optional_runs
 from logitsmith.processors.grammar.schema import schema_text
 
 # Where only one text can follow, llguidance would allow just its usual tokens. Another mask may forbid those.
@@ -28,12 +27,12 @@ def _rules(language: StructuredOutputs) -> str:
     import llguidance
 
     if language.regex is not None:
-        grammar_runs.check_regex(language.regex)
+        optional_runs.check_regex(language.regex)
         return f"start: /{llguidance.regex_to_lark(language.regex, 'dw')}/"
     if language.choice is not None:  # as one terminal, which the lexer handles at any size
         return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, language.choice))
     if language.grammar is not None:
-        grammar_runs.check_lark(lark := _checked_lark(_as_lark(language.grammar)))
+        optional_runs.check_lark(lark := _checked_lark(_as_lark(language.grammar)))
         return lark
     return "start: %json " + schema_text({"type": "object"} if language.json_object else language.json_schema)
 
@@ -42,7 +41,7 @@ def _as_lark(grammar: str) -> str:
     if _LARK_START.search(grammar):
         return grammar
     try:
-        return grammar_gbnf.lark_of(grammar)
+        return gbnf.lark_of(grammar)
     except ValueError as error:
         raise ValueError(f"must be Lark, with a rule `start:`, or GBNF; as GBNF: {reason(str(error))}") from None
 

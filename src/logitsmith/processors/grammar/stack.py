@@ -1,4 +1,4 @@
-"""Room for llguidance's compiler, which recurses once for each rule or `$ref` that leads on to another.
+"""A large stack for llguidance's compiler, which recurses once for each rule or `$ref` that leads on to another.
 
 A stack overflow in native code ends the process, and a few thousand linked rules overflow an ordinary thread's.
 """

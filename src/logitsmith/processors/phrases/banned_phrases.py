@@ -13,14 +13,14 @@ from logitsmith.kernels import bitmask
 from logitsmith.params import SamplingParams, limits
 from logitsmith.processors.field_processor import FieldProcessor
 from logitsmith.processors.phrases.token_index import TokenIndex, index_of
-from logitsmith.processors.prefixes import begins_one, span
+from logitsmith.processors.prefixes import any_starts_with, prefix_slice
 
 _REPLACEMENT = "\ufffd"  # what an unfinished character becomes when other text follows it
 _MOST_BEGUN = 3 * limits.MAX_PHRASE_LENGTH  # ends of one text that start a phrase; case folding can triple a length
 
 
 class Ending(NamedTuple):
-    """All that matters of the text so far."""
+    """The end of the output's text, which alone decides the tokens that would complete a phrase."""
 
     begun: str = ""  # its longest end that is the start of a phrase
     pending: bytes = b""  # the bytes of an unfinished character
@@ -62,7 +62,7 @@ class Phrases:
         return mask
 
     def _allowed_mid_character(self, ending: Ending) -> bitmask.Mask:
-        """Most tokens break the character off. The few that go on with it are read one by one."""
+        """Most tokens turn the unfinished character into U+FFFD. The few that continue it are checked one by one."""
         allowed = bitmask.unpack(self._allowed_after(self._begun(ending.begun + _REPLACEMENT)), self._size)
         starts = list(self._starts(ending.begun))
         if self._completes(starts, _REPLACEMENT):
@@ -74,7 +74,7 @@ class Phrases:
 
     def _starts(self, text: str) -> Iterator[str]:
         """Each end of the text that is the start of a phrase, longest first."""
-        return (end for start in range(len(text)) if begins_one(self._phrases, end := text[start:]))
+        return (end for start in range(len(text)) if any_starts_with(self._phrases, end := text[start:]))
 
     def _begun(self, text: str) -> str:
         return next(self._starts(text), "")
@@ -88,9 +88,9 @@ class Phrases:
         return False
 
     def _find_finishers(self, start: str) -> tuple[NDArray[np.intp], bitmask.Mask]:
-        """The words of a mask that hold tokens which finish a phrase from `start`, and the bits that they keep."""
+        """The tokens that finish a phrase after `start`, as a sparse mask: indexes of 32-bit words, and their bits."""
         finishes = np.zeros(self._size, np.bool_)
-        found = span(self._phrases, start)
+        found = prefix_slice(self._phrases, start)
         missing = self._lengths[found] - len(start)
         for at in np.flatnonzero((missing > 0) & (missing <= self._index.longest)).tolist():
             finishes[self._index.starting_with(self._phrases[found.start + at][len(start) :])] = True

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitsmith.contracts import Vocabulary
-from logitsmith.processors.prefixes import span
+from logitsmith.processors.prefixes import prefix_slice
 
 _WINDOW = 8  # bytes
 _SEPARATOR = b"\xff"  # in no UTF-8 text
@@ -38,7 +38,7 @@ class TokenIndex:
         return self.fold(text), data[used:]
 
     def starting_with(self, text: str) -> NDArray[np.intp]:
-        return self._order[span(self._sorted_texts, text)]
+        return self._order[prefix_slice(self._sorted_texts, text)]
 
     def containing(self, text: str) -> list[int]:
         data = text.encode()

@@ -64,7 +64,7 @@ class Dry(FieldProcessor):
         self._bias = _bias_by_length(config.multiplier, config.base, config.allowed_length)
         longest = min(config.allowed_length + _steps_to_largest(config.multiplier, config.base), config.window)
         self._index = RepeatIndex(
-            prompt, shortest=config.allowed_length, longest=longest, window=config.window, spared=breakers.holders
+            prompt, shortest=config.allowed_length, longest=longest, window=config.window, spared=breakers.containing
         )
         unreachable = max(len(prompt) - longest - breakers.span, 0)
         # The length of the sequence at each break. A repeat starts at or after the last.

@@ -17,17 +17,17 @@ class Breakers:
         self._strings = [string.encode() for string in strings]
         self._spellings = vocabulary.token_bytes if strings else ()
         pattern = re.compile(b"|".join(map(re.escape, self._strings)))
-        self._holders = {token for token, spelling in enumerate(self._spellings) if pattern.search(spelling)}
+        self._containing = {token for token, spelling in enumerate(self._spellings) if pattern.search(spelling)}
         inner = {byte for string in self._strings for byte in string[1:]}
         continuers = {token for token, spelling in enumerate(self._spellings) if spelling and spelling[0] in inner}
 
-        self.holders = bitmask.from_ids(list(self._holders), vocabulary.size)  # tokens that hold a whole breaker
-        self.possible_ends = self._holders | continuers
+        self.containing = bitmask.from_ids(list(self._containing), vocabulary.size)  # tokens that hold a whole breaker
+        self.possible_ends = self._containing | continuers
         self.span = max(map(len, self._strings), default=1)  # the most tokens that one breaker can cover
 
     def ends(self, tokens: Sequence[int]) -> bool:
         """Whether a breaker ends in the last of these tokens."""
-        if tokens[-1] in self._holders:
+        if tokens[-1] in self._containing:
             return True
         before = b"".join([self._spellings[token] for token in tokens[:-1]])
         text = before + self._spellings[tokens[-1]]
@@ -49,7 +49,7 @@ _in_use = weakref.WeakValueDictionary[tuple[tuple[str, ...], Vocabulary], Breake
 
 
 def shared_breakers(strings: tuple[str, ...], vocabulary: Vocabulary) -> Breakers:
-    """Building them reads the whole vocabulary, so requests that differ only in their numbers use the same ones."""
+    """Building `Breakers` reads the whole vocabulary, so all requests with the same strings share one."""
     return _in_use.get((strings, vocabulary)) or _in_use.setdefault(
         (strings, vocabulary), Breakers(strings, vocabulary)
     )

@@ -16,7 +16,9 @@ class Closing(NamedTuple):
     marker_at: int  # where that marker starts in `tokens`
 
 
-class Tally(NamedTuple):
+class Usage(NamedTuple):
+    """How much of the budget is used, at one position of the output."""
+
     place: Place
     earlier: int  # tokens in finished blocks
     current: int  # tokens in the open block
@@ -53,34 +55,36 @@ class ThinkingBudget(FieldProcessor):
         return Closing(markers, phrase + markers.end_ids[0], len(phrase))
 
     def __init__(self) -> None:
-        place, held = self.prepared.markers.after_prompt(self.prompt_ids)
-        self._tallies = [self._checked(Tally(place, 0, held))]  # before each output token, and after the last
+        place, in_prompt = self.prepared.markers.after_prompt(self.prompt_ids)
+        self._usages = [
+            self._close_if_spent(Usage(place, 0, in_prompt))
+        ]  # before each output token, and after the last
 
     def edit(self, history: History, edits: Edits) -> None:
-        if (closed := self._tallies[-1].closed) is not None:
+        if (closed := self._usages[-1].closed) is not None:
             edits.prefer(self.prepared.tokens[closed])
             edits.prefer(self.prepared.tokens[self.prepared.marker_at])  # if that is masked, cut the phrase short
 
     def accept(self, token_id: int) -> None:
-        markers, last = self.prepared.markers, self._tallies[-1]
+        markers, last = self.prepared.markers, self._usages[-1]
         place, ended = markers.advance(last.place, token_id)
         if ended:  # the end marker's first tokens were counted before they were known to be one
-            tally = Tally(place, last.earlier + self._thought(last), 0)
+            usage = Usage(place, last.earlier + self._block_length(last), 0)
         elif last.closed is None:
-            tally = Tally(place, last.earlier, last.current + last.place.inside)
+            usage = Usage(place, last.earlier, last.current + last.place.inside)
         else:
-            tally = Tally(place, last.earlier, last.current, self._closed_after(last.closed, token_id))
-        self._tallies.append(self._checked(tally))
+            usage = Usage(place, last.earlier, last.current, self._closed_after(last.closed, token_id))
+        self._usages.append(self._close_if_spent(usage))
 
     def rollback(self, count: int) -> None:
-        del self._tallies[len(self._tallies) - count :]
+        del self._usages[len(self._usages) - count :]
 
-    def _checked(self, tally: Tally) -> Tally:
+    def _close_if_spent(self, usage: Usage) -> Usage:
         """Start to close the block if the budget is spent. An end marker that the model has begun is just finished."""
-        if tally.closed is not None or not tally.place.inside or tally.earlier + tally.current < self.config.budget:
-            return tally
-        begun = self._marker_tokens(tally.place.tail)
-        return tally._replace(closed=self.prepared.marker_at + begun if begun else 0)
+        if usage.closed is not None or not usage.place.inside or usage.earlier + usage.current < self.config.budget:
+            return usage
+        begun = self._marker_tokens(usage.place.tail)
+        return usage._replace(closed=self.prepared.marker_at + begun if begun else 0)
 
     def _closed_after(self, closed: int, token_id: int) -> int:
         _, tokens, marker_at = self.prepared
@@ -88,11 +92,11 @@ class ThinkingBudget(FieldProcessor):
             return closed + 1 if closed + 1 < len(tokens) else marker_at
         return marker_at + (token_id == tokens[marker_at])
 
-    def _thought(self, tally: Tally) -> int:
+    def _block_length(self, usage: Usage) -> int:
         """The tokens of a block that the next token ends."""
-        if tally.closed is not None:
-            return max(tally.current, self.config.budget)
-        return max(tally.current - self._marker_tokens(tally.place.tail), 0)
+        if usage.closed is not None:
+            return max(usage.current, self.config.budget)
+        return max(usage.current - self._marker_tokens(usage.place.tail), 0)
 
     def _marker_tokens(self, tail: bytes) -> int:
         """How many tokens of the first end marker the tail spells. Whitespace alone is no sign of the marker."""

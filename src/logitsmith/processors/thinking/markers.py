@@ -11,7 +11,7 @@ import pydantic
 from logitsmith.contracts import Vocabulary
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
-from logitsmith.processors.prefixes import begins_one
+from logitsmith.processors.prefixes import any_starts_with
 
 Marker = str | tuple[int, ...]
 
@@ -26,7 +26,7 @@ class MarkerConfig(pydantic.BaseModel):
 
 
 class Place(NamedTuple):
-    """Where a stream stands."""
+    """Whether a stream of tokens is inside a thinking block, and how much of a marker it ends with."""
 
     inside: bool
     tail: bytes  # the longest end of the stream that begins a marker which could come next
@@ -75,7 +75,7 @@ class Markers:
 
     def _tail(self, text: bytes, inside: bool) -> bytes:
         ends = (text[start:] for start in range(len(text)))
-        return next((end for end in ends if begins_one(self._awaited[inside], end)), b"")
+        return next((end for end in ends if any_starts_with(self._awaited[inside], end)), b"")
 
     def _pattern(self, marker: Marker, field: str) -> bytes:
         pattern = marker.encode() if isinstance(marker, str) else b"".join(map(self.spell, marker))

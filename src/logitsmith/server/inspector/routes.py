@@ -1,4 +1,4 @@
-"""The inspector page, and the private routes behind it: the public ones over again, with each token explained."""
+"""The inspector page, and the private routes behind it: copies of the public routes that explain each token."""
 
 import functools
 import inspect
@@ -74,7 +74,7 @@ def _data(service: Service) -> APIRouter:
 
 
 def _describe(service: Service) -> Json:
-    """All that the forms are made from. A processor's `Settings` are the operator's, and stay out."""
+    """The schemas from which the page builds its forms. A processor's `Settings` are the operator's, and stay out."""
     return {
         "model": service.model,
         "chat": bool(service.vocabulary.tokenizer.chat_template),

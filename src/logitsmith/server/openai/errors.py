@@ -16,7 +16,7 @@ class ApiError(Exception):
         self.status, self.param, self.code = status, param, code
 
     @classmethod
-    def refusing(cls, refusal: InvalidRequest) -> Self:
+    def from_refusal(cls, refusal: InvalidRequest) -> Self:
         return cls(400, str(refusal), refusal.field)
 
     @property
@@ -34,7 +34,7 @@ class ApiError(Exception):
 
 
 def client_gone() -> ApiError:
-    """Nobody reads this one. Its status is the usual one for the case in logs and metrics."""
+    """No client reads this error. It is for logs and metrics, where 499 is the usual status for the case."""
     return ApiError(499, "the client closed the connection")
 
 

@@ -14,8 +14,8 @@ from logitsmith.server.openai.unsupported import without_unsupported
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
-# The name on the wire, the parameter that it sets, and the value.
-Spelling = tuple[str, str, Any]
+# Another name for a parameter: the field that the client sent, the parameter that it sets, and the value.
+Alias = tuple[str, str, Any]
 
 
 class _Strict(pydantic.BaseModel):
@@ -69,7 +69,7 @@ def _alias_of(name: str) -> Any:
 
 def _with_valid(params: SamplingParams, **values: int) -> SamplingParams:
     """A copy with values that are known to be valid. `replace` would validate every field again, however large."""
-    return pydantic.BaseModel.model_copy(params, update=values)  # type: ignore[return-value]
+    return pydantic.BaseModel.model_copy(params, update=values)
 
 
 class Body(_Strict):
@@ -95,7 +95,7 @@ class Body(_Strict):
     guided_grammar: Any = _alias_of("structured_outputs.grammar")
 
     _params: SamplingParams
-    _wire_names: dict[str, str]
+    _client_names: dict[str, str]  # for each parameter that was set through an alias, that alias
 
     @classmethod
     def parse(cls, body: dict[str, Any]) -> Self:
@@ -110,7 +110,7 @@ class Body(_Strict):
 
     def set_params(self, fields: dict[str, Any]) -> None:
         """Make `params` of the body's sampling fields, and of this class's other names for them."""
-        self._wire_names = {}
+        self._client_names = {}
         try:
             self._params = self._sampling_params(fields)
         except InvalidRequest as error:
@@ -121,7 +121,7 @@ class Body(_Strict):
         return self._params
 
     def prompts(self) -> list[Any]:
-        """In the engine's forms."""
+        """The request's prompts, in forms that the engine takes."""
         raise NotImplementedError
 
     def engine_params(self) -> SamplingParams:
@@ -130,16 +130,16 @@ class Body(_Strict):
 
     def reworded(self, message: str, field: str | None) -> tuple[str, str | None]:
         """A refusal of a parameter, under the name that the client gave it."""
-        if field not in self._wire_names:
+        if field not in self._client_names:
             return message, field
         assert field is not None
-        name = self._wire_names[field]
+        name = self._client_names[field]
         rest = message.removeprefix(field)
         # The path into `structured_outputs` means nothing under its other names.
         same_path = rest.startswith(":") or (field == "extra_args" and rest.startswith((".", "[")))
         return (name + rest if same_path else f"{name}: {message}"), name
 
-    def _spellings(self) -> Iterator[Spelling]:
+    def _aliases(self) -> Iterator[Alias]:
         if self.response_format:
             yield "response_format", "structured_outputs", self.response_format.language()
         for name, field in type(self).model_fields.items():
@@ -148,8 +148,8 @@ class Body(_Strict):
                 yield name, parameter, {key: value} if key else value
 
     def _sampling_params(self, fields: dict[str, Any]) -> SamplingParams:
-        for spelling in self._spellings():
-            self._merge(fields, *spelling)
+        for alias in self._aliases():
+            self._merge(fields, *alias)
         if fields.get("thinking_token_budget") == -1:  # vLLM's "no limit"
             del fields["thinking_token_budget"]
         params = SamplingParams(**fields)
@@ -165,9 +165,9 @@ class Body(_Strict):
         if value is None:
             return
         if fields.get(parameter) not in (None, value):
-            other = self._wire_names.get(parameter, parameter)
+            other = self._client_names.get(parameter, parameter)
             raise refusal(name, getattr(self, name), f"must not be given beside a different {other}")
-        fields[parameter], self._wire_names[parameter] = value, name
+        fields[parameter], self._client_names[parameter] = value, name
 
 
 TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
@@ -184,7 +184,7 @@ class CompletionRequest(Body):
     add_special_tokens: bool = Field(True, description="Let the tokenizer add its own tokens, such as BOS.")
 
     def prompts(self) -> list[Any]:
-        """The engine checks each. It also takes objects, which this route must not let through."""
+        """The engine checks each prompt, but it also takes objects, which this route must refuse."""
         prompt: Any = self.prompt
         many = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
         prompts = prompt if many else [prompt]
@@ -216,9 +216,9 @@ class ChatRequest(Body):
         flags = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
         return [{"messages": plain_messages(self.messages), "chat_template_kwargs": flags | self.chat_template_kwargs}]
 
-    def _spellings(self) -> Iterator[Spelling]:
+    def _aliases(self) -> Iterator[Alias]:
         if not self.logprobs and self.top_logprobs not in (None, 0):
             raise refusal("top_logprobs", self.top_logprobs, "needs logprobs to be true")
-        yield from (spelling for spelling in super()._spellings() if self.logprobs or spelling[0] != "top_logprobs")
+        yield from (alias for alias in super()._aliases() if self.logprobs or alias[0] != "top_logprobs")
         if self.logprobs and self.top_logprobs is None:
             yield "logprobs", "logprobs", 0

@@ -165,10 +165,10 @@ def _offsets_in(text: str, token_ids: list[int], vocabulary: Vocabulary) -> Iter
         yield offset
         piece = detokenizer.push(token_id)
         if token_id not in vocabulary.special_token_ids or text.startswith(piece, offset):
-            offset = _past(piece, text, offset)
+            offset = _end_of(piece, text, offset)
 
 
-def _past(piece: str, text: str, offset: int) -> int:
+def _end_of(piece: str, text: str, offset: int) -> int:
     """Where `piece` ends. The tokenizer may have dropped controls from the text, or joined accents to their letters."""
     if text.startswith(piece, offset):
         return offset + len(piece)

@@ -13,8 +13,10 @@ class RequestBuilder:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         vocabulary, context = engine.sampler.vocabulary, engine.context
-        self._whole = PromptEncoder(vocabulary, context)
-        self._uncut = PromptEncoder(vocabulary, limits.MAX_UNCUT_CONTEXTS * context, "the limit, before truncation,")
+        self._encoder = PromptEncoder(vocabulary, context)
+        self._long_encoder = PromptEncoder(
+            vocabulary, limits.MAX_UNCUT_CONTEXTS * context, "the limit, before truncation,"
+        )
 
     def requests(self, body: Body, prompts: list[Any], reply_id: str) -> list[Request]:
         """One for each prompt. All are checked before any starts."""
@@ -24,7 +26,7 @@ class RequestBuilder:
         for position, prompt in enumerate(prompts):
             request_id = f"{reply_id}-{position}" if len(prompts) > 1 else reply_id
             try:
-                requests.append(self._engine.request(self._shaped(prompt, body), params, request_id))
+                requests.append(self._engine.request(self._prompt_ids(prompt, body), params, request_id))
             except InvalidRequest as error:
                 if error.field != "prompt" or len(prompts) == 1:
                     raise
@@ -32,16 +34,16 @@ class RequestBuilder:
         _check_reply_size(requests)
         return requests
 
-    def _shaped(self, prompt: Any, body: Body) -> list[int]:
+    def _prompt_ids(self, prompt: Any, body: Body) -> list[int]:
         special = isinstance(body, CompletionRequest) and body.add_special_tokens
         if (keep := body.truncate_prompt_tokens) is None:
-            return self._whole.encode(prompt, add_special_tokens=special)[0]
+            return self._encoder.encode(prompt, add_special_tokens=special)[0]
         if keep == -1:
-            keep = self._room_beside(body.params.max_tokens)
-        ids, _ = self._uncut.encode(prompt, add_special_tokens=special)
+            keep = self._room_for_prompt(body.params.max_tokens)
+        ids, _ = self._long_encoder.encode(prompt, add_special_tokens=special)
         return ids[-keep:] if body.truncation_side == "left" else ids[:keep]
 
-    def _room_beside(self, max_tokens: int | None) -> int:
+    def _room_for_prompt(self, max_tokens: int | None) -> int:
         if (room := self._engine.context - (1 if max_tokens is None else max_tokens)) < 1:
             allowed = f"must be less than the context of {self._engine.context:,} when truncate_prompt_tokens is -1"
             raise refusal("max_tokens", max_tokens, allowed)

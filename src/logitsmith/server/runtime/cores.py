@@ -10,8 +10,10 @@ from logitsmith.sampler.admission.preparation import WORKERS
 
 
 class Cores:
-    """Each of the model's operations waits for its slowest thread, so a grammar that is compiled on one of their cores
-    holds them all up. It costs the streams less to leave that core to the grammar.
+    """Gives the model fewer threads while processors are being prepared, if no core is spare.
+
+    Each of the model's operations waits for its slowest thread, so a grammar that compiles on one thread's core delays
+    every thread. Streams are slowed less if the model leaves that core to the grammar.
     """
 
     def __init__(self) -> None:

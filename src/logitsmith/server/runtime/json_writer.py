@@ -14,7 +14,7 @@ encode = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=list).
 
 
 def pieces(value: Any) -> Iterator[str]:
-    """Joined, they are `encode(value)`. Each item of an iterator is a piece of its own."""
+    """`encode(value)`, in small pieces. Each item of an iterator is a piece of its own."""
     if isinstance(value, dict):
         yield from _enclosed("{", (_member(*item) for item in value.items()), "}")
     elif isinstance(value, Iterator):
@@ -26,15 +26,15 @@ def pieces(value: Any) -> Iterator[str]:
 
 
 def blocks(texts: Iterable[str]) -> Iterator[str]:
-    """The same text, in parts that are each worth a write."""
-    held, size = [], 0
+    """Join small texts into blocks of at least `BLOCK_CHARACTERS`, so that a reply takes few writes."""
+    buffer, size = [], 0
     for text in texts:
-        held.append(text)
+        buffer.append(text)
         if (size := size + len(text)) >= BLOCK_CHARACTERS:
-            yield "".join(held)
-            held, size = [], 0
-    if held:
-        yield "".join(held)
+            yield "".join(buffer)
+            buffer, size = [], 0
+    if buffer:
+        yield "".join(buffer)
 
 
 def _member(key: Any, value: Any) -> Iterator[str]:

@@ -36,7 +36,7 @@ class Stream:
         self._loop.submit(self)
 
     def fail(self, error: ApiError) -> None:
-        """Free what the stream holds. The reader gets the deltas so far, and then `error`."""
+        """Close the stream. The reader gets the deltas so far, and then `error`."""
         if not self._closed:
             self._error = error
             self.close()
@@ -48,7 +48,7 @@ class Stream:
             self._changed.set()
 
     async def wait(self) -> None:
-        """Until there is something to read. Raises if that is the error."""
+        """Wait until there are deltas or the stream has closed. Raises its error once no deltas are left."""
         while not (self._deltas or self._closed):
             self._changed.clear()
             await self._changed.wait()
@@ -79,26 +79,29 @@ class Stream:
 
 
 class EngineLoop:
-    """Joins the event loop to the engine's thread. `run` is that thread's; all else is the event loop's but `stop`."""
+    """Joins the event loop to the engine's thread.
+
+    Call `run` on the engine's thread, `stop` on any, and every other method on the event loop.
+    """
 
     def __init__(self, engine: Engine, capacity: int) -> None:
         self.engine = engine
         self.capacity = capacity  # in choices, running and waiting
-        self.load = 0
+        self.load = 0  # how many of those places are taken
         self.error: ApiError | None = None  # why no request is taken any more
         self._worker = Worker(engine)
-        self._events: asyncio.AbstractEventLoop | None = None
+        self._event_loop: asyncio.AbstractEventLoop | None = None
         self._streams: set[Stream] = set()
         self._routes: dict[Hashable, tuple[Stream, int]] = {}
 
     def run(self) -> bool:
         """Step the engine until `stop`, or return False as soon as it has died."""
         try:
-            self._worker.run(self._later(self._deliver), self._later(self._lose))
+            self._worker.run(self._on_event_loop(self._deliver), self._on_event_loop(self._fail))
         except BaseException:
             logger.exception("the engine has died")
             self.error = ApiError(503, "the engine has died; the server's log has the cause", code="engine_dead")
-            self._later(self.close)(self.error)
+            self._on_event_loop(self.close)(self.error)
             return False
         return True
 
@@ -117,7 +120,7 @@ class EngineLoop:
 
     def reserve(self, choices: int) -> Stream:
         """A place in the queue, taken before the work of tokenising. The caller must close it."""
-        self._events = asyncio.get_running_loop()
+        self._event_loop = asyncio.get_running_loop()
         self.check(choices)
         self.load += choices
         self._streams.add(stream := Stream(self, choices))
@@ -149,23 +152,23 @@ class EngineLoop:
                 stream, delta.request_id = route
                 stream.push(delta)
 
-    def _lose(self, request_ids: list[Hashable]) -> None:
+    def _fail(self, request_ids: list[Hashable]) -> None:
         for stream in {self._routes[request_id][0] for request_id in request_ids if request_id in self._routes}:
             stream.fail(ApiError(500, "a step of the engine failed; the server's log has the cause"))
 
-    def _later(self, action: Callable[[Any], None]) -> Callable[[Any], None]:
+    def _on_event_loop(self, action: Callable[[Any], None]) -> Callable[[Any], None]:
         """`action`, to be called on the engine's thread and run on the event loop."""
 
-        def schedule(news: Any) -> None:
-            if news and self._events:
+        def schedule(value: Any) -> None:
+            if value and self._event_loop:
                 with contextlib.suppress(RuntimeError):  # the event loop has closed, and nobody is listening
-                    self._events.call_soon_threadsafe(action, news)
+                    self._event_loop.call_soon_threadsafe(action, value)
 
         return schedule
 
 
 def _failure(delta: Delta) -> ApiError:
     if isinstance(delta, RefusedDelta):
-        return ApiError.refusing(delta.refusal)
+        return ApiError.from_refusal(delta.refusal)
     # Not a 5xx, which clients retry: the server is sound, and the same request would most likely fail again.
     return ApiError(422, delta.error or "the request was aborted", code="generation_failed")

@@ -1,4 +1,4 @@
-"""One request's way through the server: read, check, queue, stream, and free whatever happens."""
+"""Handles one HTTP request: read, check, queue and reply. Its place in the queue is freed however it ends."""
 
 import asyncio
 import hmac
@@ -47,25 +47,27 @@ class Service:
 
     async def answer(self, request: Request, body_type: type[Body], reply_type: Callable[..., Reply]) -> Response:
         """Serve a request whose body is a `body_type`, streamed or whole."""
-        exchange = _Exchange(self, request)
+        handler = _Handler(self, request)
         try:
-            return await exchange.run(body_type, reply_type)
+            return await handler.run(body_type, reply_type)
         except (ApiError, InvalidRequest) as error:
-            failure = exchange.reworded(error)
-            exchange.end(failure)
+            failure = handler.reworded(error)
+            handler.end(failure)
             return transport.error_response(failure)
         except BaseException:
-            exchange.end(internal())
+            handler.end(internal())
             raise
 
 
-class _Exchange:
+class _Handler:
+    """The state of one HTTP request, from its arrival to the end of its reply."""
+
     def __init__(self, service: Service, request: Request) -> None:
         self._service, self._request = service, request
         self._began = time.perf_counter()
         self._body: Body | None = None
         self._stream: Stream | None = None
-        self._watcher: asyncio.Task[None] | None = None
+        self._disconnect_task: asyncio.Task[None] | None = None
 
     async def run(self, body_type: type[Body], reply_type: Callable[..., Reply]) -> Response:
         self._service.loop.check(1)
@@ -82,14 +84,14 @@ class _Exchange:
         return response
 
     def end(self, error: ApiError | None) -> None:
-        if self._watcher:
-            self._watcher.cancel()
+        if self._disconnect_task:
+            self._disconnect_task.cancel()
         if self._stream:
             self._stream.close()
         self._service.metrics.ended(error.status if error else 200, time.perf_counter() - self._began)
 
     def reworded(self, error: ApiError | InvalidRequest) -> ApiError:
-        error = ApiError.refusing(error) if isinstance(error, InvalidRequest) else error
+        error = ApiError.from_refusal(error) if isinstance(error, InvalidRequest) else error
         message, param = self._body.reworded(str(error), error.param) if self._body else (str(error), error.param)
         return ApiError(error.status, message, param, error.code)
 
@@ -100,15 +102,15 @@ class _Exchange:
 
     async def _start(self, reply: Reply) -> Stream:
         self._stream = stream = self._service.loop.reserve(len(reply.prompts) * reply.body.params.n)
-        self._watcher = asyncio.create_task(self._watch(stream))
+        self._disconnect_task = asyncio.create_task(self._fail_on_disconnect(stream))
         reply.requests = await asyncio.to_thread(
             self._service.request_builder.requests, reply.body, reply.prompts, reply.id
         )
         stream.start(reply.requests)
         return stream
 
-    async def _watch(self, stream: Stream) -> None:
-        await transport.disconnection(self._request)
+    async def _fail_on_disconnect(self, stream: Stream) -> None:
+        await transport.wait_for_disconnect(self._request)
         stream.fail(client_gone())
 
     async def _chunks(self, reply: Reply, stream: Stream) -> AsyncIterator[str]:
@@ -118,7 +120,7 @@ class _Exchange:
                 continue
             blocks = transport.long_events(reply.chunks(deltas))
             while block := await asyncio.to_thread(next, blocks, ""):
-                if self._watcher and self._watcher.done():
+                if self._disconnect_task and self._disconnect_task.done():
                     raise client_gone()
                 yield block
         if closing := reply.closing_chunks():

@@ -40,7 +40,7 @@ def parse_object(body: bytes) -> dict[str, Any]:
     try:
         value = pydantic_core.from_json(body, allow_inf_nan=False)
     except ValueError as error:
-        _name_the_non_number(body)
+        _refuse_non_finite(body)
         raise InvalidRequest(f"the body must be valid JSON in UTF-8: {error}") from None
     if not isinstance(value, dict):
         raise InvalidRequest("the body must be a JSON object")
@@ -64,7 +64,7 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.body, error.status, error.headers)
 
 
-async def disconnection(request: Request) -> None:
+async def wait_for_disconnect(request: Request) -> None:
     """Returns when the client has gone. Its body must have been read."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
@@ -119,24 +119,24 @@ def _check_size(size: int) -> None:
 
 
 def _check_origin(request: Request) -> None:
-    """Any web page may post a form to a loopback port; for JSON, its browser asks the server first."""
+    """Any web page can post a form to a loopback port, but a browser sends JSON only if the server allows it."""
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if "origin" in request.headers and kind != "application/json":
         raise ApiError(415, "a request from a browser must have the Content-Type application/json")
 
 
-def _name_the_non_number(body: bytes) -> None:
+def _refuse_non_finite(body: bytes) -> None:
     """Python's `json` writes NaN and Infinity without complaint, so say which field has one."""
     try:
         fields = pydantic_core.from_json(body)
     except ValueError:
         return
     for name, value in fields.items() if isinstance(fields, dict) else ():
-        if name.isidentifier() and _has_non_number(value):
+        if name.isidentifier() and _has_non_finite(value):
             raise refusal(name[:60], value, "must be finite, since JSON has no NaN or Infinity")
 
 
-def _has_non_number(value: Any) -> bool:
+def _has_non_finite(value: Any) -> bool:
     if isinstance(value, dict | list):
-        return any(map(_has_non_number, value.values() if isinstance(value, dict) else value))
+        return any(map(_has_non_finite, value.values() if isinstance(value, dict) else value))
     return isinstance(value, float) and not math.isfinite(value)

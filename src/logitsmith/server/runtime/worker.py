@@ -23,7 +23,7 @@ class Worker:
         self._engine = engine
         self._cores = Cores()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._unfinished: dict[Hashable, int] = {}  # how many choices of each request
+        self._unfinished: dict[Hashable, int] = {}  # how many of each request's choices are unfinished
 
     def submit(self, requests: Sequence[Request]) -> None:
         self._commands.put(partial(self._submit, requests))
@@ -34,20 +34,20 @@ class Worker:
     def stop(self) -> None:
         self._commands.put(None)
 
-    def run(self, deliver: Callable[[list[Delta]], None], lose: Callable[[list[Hashable]], None]) -> None:
-        """Serve until stopped. `lose` hears of the requests in a step that failed. Raises if the engine is past use."""
-        while self._obey():
+    def run(self, deliver: Callable[[list[Delta]], None], fail: Callable[[list[Hashable]], None]) -> None:
+        """Serve until stopped. `fail` gets the ids of the requests in a failed step. Raises if the engine has died."""
+        while self._run_commands():
             self._cores.share()
             try:
                 deltas = self._engine.step()
             except Exception:
                 logger.exception("a step of the engine failed")
-                lose(self._recover())
+                fail(self._recover())
             else:
                 self._count(deltas)
                 deliver(deltas)
 
-    def _obey(self) -> bool:
+    def _run_commands(self) -> bool:
         """Carry out the waiting commands, and sleep for more while there is nothing to step."""
         while not (self._engine.busy and self._commands.empty()):
             if (command := self._commands.get()) is None:

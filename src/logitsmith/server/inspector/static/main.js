@@ -41,7 +41,7 @@ async function run() {
   byId("status").ariaBusy = "true"; // a screen reader is spared the running count
   say("Reading the prompt…");
   try {
-    await follow(generate(request, own.signal), Number(Object.fromEntries(request).n ?? 1), own.signal);
+    await showReply(generate(request, own.signal), Number(Object.fromEntries(request).n ?? 1), own.signal);
   } catch (error) {
     if (!own.signal.aborted) throw error;
   } finally {
@@ -49,7 +49,7 @@ async function run() {
   }
 }
 
-async function follow(pieces, choices, signal) {
+async function showReply(pieces, choices, signal) {
   let count;
   const endings = new Set();
   for await (const { index, tokens, finish_reason } of pieces) {

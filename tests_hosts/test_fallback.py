@@ -56,4 +56,4 @@ def test_a_gpu_back_end_serves_the_worker(tiny, host):
     with engines.running(tiny, engines.WORKER, {"processors": expected.NAMES, "backend": backend}) as engine:
         fields = [CHECKED | {"max_tokens": 3}, GREEDY | {"repetition_penalty": 2, "max_tokens": 3, "logprobs": 2}]
         assert engine.tokens(PROMPTS, *fields) == list(map(expected.tokens, PROMPTS, fields))
-        assert type(engine.runner.sampler._drawer._sampler._backend).__name__ == f"{backend.title()}Backend"
+        assert type(engine.runner.sampler._worker_step._sampler._backend).__name__ == f"{backend.title()}Backend"

@@ -78,7 +78,7 @@ def test_a_batch_that_does_not_use_us_reads_nothing(engine, host, monkeypatch):
 
     engine.tokens([[1]], CHECKED | {"max_tokens": 1})  # its slot is the next to be used
     monkeypatch.setattr(Processors, "apply", blind)
-    monkeypatch.setattr("logitsmith.hosts.vllm.plugin.step.Editor._catch_up", None)
+    monkeypatch.setattr("logitsmith.hosts.vllm.plugin.step.PluginStep.apply", None)
     engine.tokens([[1]], {"temperature": 0.5, "max_tokens": 2, "extra_args": {"someone_elses": 1}})
     assert calls
 

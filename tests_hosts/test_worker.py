@@ -77,4 +77,4 @@ def test_a_plain_request_that_we_cannot_serve_is_refused(engine):
 def test_finished_requests_leave_nothing_behind(engine):
     engine.tokens([[1]] * 3, *[{"max_tokens": 2}] * 3)
     engine.tokens([[1]], {"max_tokens": 1})
-    assert len(engine.runner.sampler._drawer._sampler) <= 1
+    assert len(engine.runner.sampler._worker_step._sampler) <= 1

@@ -4,13 +4,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from logitsmith.contracts import DenseProcessor, DenseRow, Edits, History, Processor, TokenDetail, Vocabulary
+    from logitsmith.contracts import (
+        ByteTokenizer,
+        DenseProcessor,
+        DenseRow,
+        Edits,
+        History,
+        Processor,
+        TokenDetail,
+        Vocabulary,
+    )
     from logitsmith.engine import LLM, Choice, Delta, Result
     from logitsmith.params import InvalidRequest, SamplingParams
-    from logitsmith.sampler import Sampler, Step
+    from logitsmith.sampler import Processed, Sampler, Snapshot, Step
 
 __all__ = [
     "LLM",
+    "ByteTokenizer",
     "Choice",
     "Delta",
     "DenseProcessor",
@@ -18,10 +28,12 @@ __all__ = [
     "Edits",
     "History",
     "InvalidRequest",
+    "Processed",
     "Processor",
     "Result",
     "Sampler",
     "SamplingParams",
+    "Snapshot",
     "Step",
     "TokenDetail",
     "Vocabulary",
@@ -33,9 +45,11 @@ _HOMES = {
     "Choice": "engine",
     "Delta": "engine",
     "InvalidRequest": "params",
+    "Processed": "sampler",
     "Result": "engine",
     "Sampler": "sampler",
     "SamplingParams": "params",
+    "Snapshot": "sampler",
     "Step": "sampler",
 }
 

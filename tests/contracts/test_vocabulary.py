@@ -2,6 +2,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from logitsmith import Vocabulary
+from logitsmith.contracts.vocabulary import guidance_tokenizer
 from tests.processors.toy import SPECIAL, byte_level, sentence_piece
 
 TEXT = "a bad  naïve 日本語 😀\n\x00<tool><eos>"
@@ -74,8 +75,9 @@ def test_logits_narrower_than_the_tokenizer():
     assert vocabulary.special_token_ids == set()
 
 
-def test_preload_leaves_nothing_for_the_first_grammar_to_build():
+def test_preload_leaves_nothing_for_the_first_grammar_to_build(monkeypatch):
     vocabulary = vocabulary_of(byte_level())
     vocabulary.preload()
-    assert {"token_bytes", "_guidance"} <= vars(vocabulary).keys()
+    monkeypatch.delattr("llguidance.LLTokenizer")
+    assert "token_bytes" in vars(vocabulary) and guidance_tokenizer(vocabulary).vocab_size == vocabulary.size + 1
     Vocabulary(4).preload()

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from logitsmith import Vocabulary
-from logitsmith.text.detokenizer import Detokenizer, StopStrings
+from logitsmith.text.detokenizer import Detokenizer
+from logitsmith.text.stop_strings import StopStrings
 
 WORDS = st.text("abc", min_size=1, max_size=4)
 

@@ -8,4 +8,4 @@ def test_preemption_does_not_change_an_unseeded_requests_random_stream(make_llm)
     prompts, params = [[5] * 30, [6] * 30], SamplingParams(max_tokens=8, temperature=1e6, ignore_eos=True)
     for _ in range(2):
         assert cramped.generate(prompts, params) == roomy.generate(prompts, params)
-    assert cramped._engine.counts().preemptions and not cramped._engine.sampler._admission.kept_seeds
+    assert cramped._engine.counts().preemptions

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from logitsmith.hosts import vllm
-from logitsmith.hosts.common.settings import misspelt_variables, read_settings
+from logitsmith.hosts.vllm.config import VllmSettings, read_settings
 from logitsmith.hosts.vllm.v1_plug_ins import load_plug_in
 
 
@@ -45,7 +45,7 @@ def test_a_misspelt_variable_is_noticed(monkeypatch):
     for name in ("PROCESSOR", "VALKEY_URI", "VALKEY_URL", "API_KEY", "WATERMARK_KEY"):
         monkeypatch.setenv(f"LOGITSMITH_{name}", "x")
     meant = {"LOGITSMITH_PROCESSOR": "LOGITSMITH_PROCESSORS", "LOGITSMITH_VALKEY_URI": "LOGITSMITH_VALKEY_URL"}
-    assert misspelt_variables() == meant
+    assert VllmSettings.misspelt_variables() == meant
 
 
 def test_a_processors_file_that_exits_is_an_error(tmp_path):

@@ -49,7 +49,7 @@ def test_install_it(project, cli, monkeypatch):
     site, offline = project / "site", ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
     subprocess.run([sys.executable, "-m", "pip", *command("pip"), *offline, "--target", site], check=True)
     os.remove("sentence_limit.py")
-    assert "sentence_limit" not in Sampler(4)._registry.by_name
+    assert "sentence_limit" not in Sampler(4).processors
     monkeypatch.syspath_prepend(site)
     assert "- sentences: integer = 1  How many to allow." in cli(*command("logitsmith processors"))[1]
     assert is_one_sentence(cli(*command("logitsmith generate"))[1])

@@ -5,8 +5,6 @@ import tokenizers
 import torch
 from hypothesis import strategies as st
 
-from logitsmith.kernels.layout import Stage
-
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -54,7 +52,8 @@ def banned_by_ngrams(tokens, params):
 def edited_zeros(sampler, request_ids):
     """Rows of zeros after the sparse edits."""
     zeros = torch.zeros(len(request_ids), sampler.vocabulary.size)
-    rows, failures = sampler._export(zeros, request_ids, Stage.EDITED)
+    processed = sampler.process(zeros, request_ids)
+    rows, failures = processed.logits, processed.row_errors
     assert not failures
     return rows.numpy()
 

@@ -102,14 +102,14 @@ def test_rewinding_and_drafts_restore_a_half_written_character(toy):
 
 def test_the_state_does_not_grow_with_the_output(toy):
     toy.start(["a"] * 3000, banned_phrases=["aaab"])
-    (attached,) = toy.sampler._sequences["a"].attached
-    assert attached.instance._endings[-1].begun == "aaa"
+    (attached,) = toy.sampler._sequences["a"].sparse
+    assert attached.processor._endings[-1].begun == "aaa"
 
 
 def test_long_phrases_that_overlap_themselves_are_each_looked_up_once(toy):
     toy.start(["ss"] * 1000, banned_phrases=["ß" * 1000 + end for end in "ab"], banned_phrases_ignore_case=True)
     assert toy.allows("s", "d") and not toy.allows("a") and not toy.allows("bad")
-    (attached,) = toy.sampler._sequences["a"].attached
+    (attached,) = toy.sampler._sequences["a"].sparse
     assert attached.prepared._finishers.cache_info().misses == 2000
 
 

@@ -136,7 +136,7 @@ def test_without_a_tokenizer_there_are_no_default_breakers_and_given_ones_are_re
 def test_requests_share_their_breakers(sampler):
     for multiplier in (1, 2):
         sampler.add(f"shares {multiplier}", SamplingParams(dry_multiplier=multiplier))
-    first, second = (sampler._sequences[f"shares {multiplier}"].attached[0] for multiplier in (1, 2))
+    first, second = (sampler._sequences[f"shares {multiplier}"].sparse[0] for multiplier in (1, 2))
     assert first.prepared is second.prepared
 
 

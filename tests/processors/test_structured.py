@@ -109,14 +109,14 @@ def test_the_last_word_of_the_mask(size):
 @pytest.mark.parametrize("wrong", ["x", "<eos>", "<pad>", -1])
 def test_a_rejected_draft_fails_only_later_draft_rows_and_costs_no_replay(toy, wrong):
     toy.start(["1"], structured_outputs={"regex": "1234"})
-    (attached,) = toy.sampler._sequences["a"].attached
-    matcher = attached.instance.parser._matcher
+    (attached,) = toy.sampler._sequences["a"].sparse
+    matcher = attached.processor.parser.matcher
     drafts = toy.ids("2", toy.size - 1 if wrong == -1 else wrong, "3")
     step = toy.sampler.step(torch.zeros(4, toy.size), ["a"], drafts={"a": drafts})
     assert step.token_ids.tolist() == [*b"23", -1, -1]
     assert f"does not allow token {drafts[1]}" in step.errors["a"]
     assert toy.run(4, likes=["<eos>"]) == "234<eos>"
-    assert attached.instance.parser._matcher is matcher
+    assert attached.processor.parser.matcher is matcher
 
 
 def test_resuming_from_tokens_outside_the_grammar_fails_the_request(toy):
@@ -146,7 +146,7 @@ def test_masks_filled_in_parallel_equal_those_filled_alone(toy):
         together = toy.sampler.probabilities(torch.zeros(len(rows), toy.size), rows)
     finally:
         torch.set_num_threads(threads)
-    assert toy.sampler._sequences[0].attached[0].instance.parser._filled is not None
+    assert toy.sampler._sequences[0].sparse[0].processor.parser.next_mask is not None
     assert [set(row.nonzero().flatten().tolist()) for row in together] == alone
     toy.sampler.commit([0], toy.ids("a"))
     assert toy.allowed(0) == alone[0] | set(toy.eos)

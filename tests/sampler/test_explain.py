@@ -11,7 +11,7 @@ from logitsmith import DenseProcessor, Processor, Sampler, SamplingParams
 from logitsmith.batch import BatchProcessor
 from logitsmith.kernels.portable.stages import RULES
 from logitsmith.sampler.observers import explain
-from logitsmith.sampler.observers.explain import NOTE, Explained
+from logitsmith.sampler.observers.explained import NOTE, Explained
 from tests.engine.tiny import EOS, VOCAB, Script, make_tokenizer
 from tests.kernels.harness import Target
 from tests.kernels.strategies import cases
@@ -213,8 +213,7 @@ def test_explaining_changes_no_token_and_runs_no_processor_more_often(backend):
 def test_nothing_of_it_runs_once_no_request_asks(monkeypatch):
     sampler = sampler_of(SamplingParams(**up_to("xtc")), Explained())
     sampler.remove(1)
-    monkeypatch.delattr(explain, "watch")
-    monkeypatch.delattr(explain, "report")
+    monkeypatch.delattr(explain, "Replay")
     assert not sampler.step(LOGITS, [0]).errors
 
 

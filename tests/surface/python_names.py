@@ -12,7 +12,8 @@ import pydantic
 MODULES = ("", ".batch", ".hosts.transformers", ".telemetry", ".testing")
 # Users are given these, and never make them. Their constructors are private.
 GIVEN = {"Choice", "Delta", "DenseRow", "Edits", "History", "Receipt", "Report", "Result", "Step", "TokenDetail"}
-GIVEN |= {"Trace", "Update", "Vocabulary"}
+GIVEN |= {"Processed", "Snapshot", "Trace", "Update", "Vocabulary"}
+INTERNAL = {"Telemetry.logs", "Snapshot.random_keys"}  # private, as docs/compatibility.md says
 PROTOCOLS = ("__call__", "__contains__", "__enter__", "__len__")
 
 
@@ -46,6 +47,7 @@ def _constructor(cls):
 
 def _members(cls):
     names = {*vars(cls), *inspect.get_annotations(cls), *_set_by_constructor(cls)}
+    names = {name for name in names if f"{cls.__name__}.{name}" not in INTERNAL}
     if issubclass(cls, pydantic.BaseModel):  # its fields are listed with their ranges, as parameters
         names = {name for name in names - set(cls.model_fields) if not name.startswith("model_")}
     for name in sorted(name for name in names if not name.startswith("_") or name in PROTOCOLS):

@@ -12,7 +12,7 @@ import typer.main
 
 from logitsmith import SamplingParams
 from logitsmith.cli import _application, _program
-from logitsmith.hosts.common.settings import Settings
+from logitsmith.hosts.vllm.config import VllmSettings
 from logitsmith.registry.loading import GROUP
 from logitsmith.registry.registry import Registry
 from logitsmith.telemetry.target import KEYS
@@ -102,9 +102,9 @@ def _settings():
     named = {
         name for path in SOURCE.rglob("*.py") for name in re.findall(r"LOGITSMITH_[A-Z0-9_]+", path.read_text("utf-8"))
     }
-    named |= {f"LOGITSMITH_{name.upper()}" for name in Settings.model_fields}
+    named |= {f"LOGITSMITH_{name.upper()}" for name in VllmSettings.model_fields}
     yield from (f"environment {name}" for name in sorted(named))
-    yield from _fields("vllm setting", Settings.model_json_schema())
+    yield from _fields("vllm setting", VllmSettings.model_json_schema())
     yield f"entry-point group {GROUP}"
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from logitsmith import InvalidRequest, Processor, Sampler, SamplingParams
-from logitsmith.sampler.observers import telemetry as recording
+from logitsmith.sampler.observers.telemetry import TelemetryObserver
 from logitsmith.telemetry import JsonLinesSink, Telemetry, ValkeySink, read_jsonl, read_valkey
 from tests.telemetry.parts import VOCAB, Gate, advance, assert_stats, logged, row
 
@@ -31,9 +31,7 @@ def test_a_step_without_a_logged_request_never_reaches_telemetry(sampler, monkey
     sampler.add("plain")
     sampler.add("a", logged("x"))
     sampler.finish("a")
-    for name in ("note", "catch_up", "_committed"):
-        monkeypatch.setattr(recording.Recorder, name, None)
-    assert sampler._ledger.on_commit is None
+    monkeypatch.setattr(TelemetryObserver, "observe_step", None)
     assert sampler.step(row(0), ["plain"]).detail(0).entropy is None
     assert sampler.finish_later("plain") is None
 
@@ -157,13 +155,13 @@ def test_a_host_that_draws_for_itself_gets_one_record_for_each_position(sampler,
     sampler.add("plain")
     sampler.add("a", logged("x"))
     for at in (50, 0):  # a prefill chunk, and then the real row
-        sampler._log_ahead(torch.cat([row(99), row(at)]), ["plain", "a"])
+        sampler.log_logits(torch.cat([row(99), row(at)]), ["plain", "a"])
         assert sampler.flush()
     sampler.commit(["a"], [3])
-    sampler._log_ahead(row(51), ["a"])
+    sampler.log_logits(row(51), ["a"])
     sampler.remove("a")
     sampler.add("b", logged("x"), output_ids=[3])
-    sampler._log_ahead(row(1), ["b"])
+    sampler.log_logits(row(1), ["b"])
     assert sampler.flush()
     (trace,) = read_jsonl(path)
     assert_stats(trace, [0, 1])
@@ -171,7 +169,7 @@ def test_a_host_that_draws_for_itself_gets_one_record_for_each_position(sampler,
 
 
 def test_a_removed_sequence_can_be_finished_and_only_so_many_are_kept(sampler, monkeypatch):
-    monkeypatch.setattr(recording, "MAX_PARKED", 2)
+    monkeypatch.setattr("logitsmith.telemetry.suspended.MAX_SUSPENDED", 2)
     for name in "abc":
         sampler.add(name, logged(name))
         sampler.remove(name)

@@ -112,7 +112,7 @@ def test_an_outage_is_counted_and_logged_once_and_then_over(valkey, make_sampler
     assert not sampler.flush()
     assert sum("cannot reach Valkey at 127.0.0.1" in message for message in warnings(caplog)) == 1
     getattr(valkey, up)()
-    sampler.telemetry._deadline = 30
+    sampler.telemetry.logs.deadline = 30
     assert (run(sampler, "x", 3), sampler.finish("b"), sampler.telemetry.lost) == (0, 0, 9)
     assert_stats(read_valkey(valkey.url, "x"), range(3))
     assert_stats(read_valkey(valkey.url, "survivor"), range(5))
@@ -122,7 +122,7 @@ def test_replies_stop_waiting_for_the_deadline_once_an_outage_is_older_than_it(v
     sampler = make_sampler(ValkeySink(valkey.url), deadline=0.1)
     valkey.stop()
     assert run(sampler, "x", 2) == 2
-    sampler.telemetry._deadline = 3000
+    sampler.telemetry.logs.deadline = 3000
     sampler.add("a", logged("y"))
     advance(sampler, ["a"], [0])
     assert sampler.finish_later("a").wait(30)

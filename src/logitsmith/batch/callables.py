@@ -13,6 +13,7 @@ import pydantic
 
 from logitsmith.batch.compat import takes_prompt
 from logitsmith.contracts import DenseProcessor, DenseRow, History, Vocabulary
+from logitsmith.contracts.vocabulary import required_tokenizer
 
 if TYPE_CHECKING:
     import torch
@@ -76,9 +77,9 @@ class _FromCallable(DenseProcessor):
     @classmethod
     def apply(cls, logits: torch.Tensor, rows: Sequence[DenseRow]) -> None:
         for values, (processor, history) in zip(logits, rows, strict=True):
-            processor._call(history, values)
+            processor.call(history, values)
 
-    def _call(self, history: History, logits: torch.Tensor) -> None:
+    def call(self, history: History, logits: torch.Tensor) -> None:
         self._called = _snapshot(self._current)
         result = self._called(*self._prompt, history.output_ids[:], logits)
         if result is not None and result is not logits:
@@ -104,7 +105,7 @@ class _FromClass(_FromCallable):
     def prepare(cls, config: Any, vocabulary: Vocabulary) -> Any:
         arguments = dict(config) | cls._fixed
         if "tokenizer" in inspect.signature(cls._target).parameters and "tokenizer" not in arguments:
-            arguments["tokenizer"] = vocabulary._required_tokenizer()
+            arguments["tokenizer"] = required_tokenizer(vocabulary)
         return cls._target(**arguments)
 
 

@@ -11,7 +11,8 @@ from rich.text import Text
 from logitsmith.cli._terminal import json_line, printable, report
 from logitsmith.contracts import TokenDetail
 from logitsmith.engine import Delta
-from logitsmith.sampler.observers.explain import NOTE, Explanation, StageReport
+from logitsmith.sampler.observers.explain import Explanation, StageReport
+from logitsmith.sampler.observers.explained import NOTE
 
 _BOUNDS = (0.5, 1.5, 2.5, 4.0)  # nats
 # Each style sets the text's colour and the background, so it can be read on a light terminal and on a dark one.

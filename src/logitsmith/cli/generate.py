@@ -140,7 +140,7 @@ def _run_file(
 
 def _print_explained(llm: "LLM", prompts: list[Any], each: list[SamplingParams]) -> bool:
     from logitsmith.cli._explain import print_explained
-    from logitsmith.sampler.observers.explain import Explained
+    from logitsmith.sampler.observers.explained import Explained
 
     deltas = llm.stream(prompts, [Explained.of(params) for params in each])
     return print_explained(_one_at_a_time(deltas, each[0].n), len(prompts) * each[0].n)

@@ -4,6 +4,7 @@ from logitsmith.contracts.detail import TokenDetail
 from logitsmith.contracts.edits import Edits
 from logitsmith.contracts.history import History
 from logitsmith.contracts.processor import DenseProcessor, DenseRow, Processor
+from logitsmith.contracts.tokenizers import ByteTokenizer
 from logitsmith.contracts.vocabulary import Vocabulary
 
-__all__ = ["DenseProcessor", "DenseRow", "Edits", "History", "Processor", "TokenDetail", "Vocabulary"]
+__all__ = ["ByteTokenizer", "DenseProcessor", "DenseRow", "Edits", "History", "Processor", "TokenDetail", "Vocabulary"]

@@ -25,14 +25,14 @@ class Edits:
     ids, an integer array or tensor, or a boolean one with an item for each token of the vocabulary.
     """
 
-    __slots__ = ("_forced", "_masks", "_preferred", "_runs", "_tokens", "_values", "_vocab_size")
+    __slots__ = ("_forced", "_masks", "_preferred", "_source", "_tokens", "_values", "_vocab_size")
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        # Biases, as the kernels read them; a ban is one of minus infinity. A step's rows take turns to append.
+        # Biases, as the kernels read them; a ban is a bias of minus infinity. All rows of a step append to these.
         self._tokens, self._values = array("i"), array("f")
-        self._runs: list[tuple[str, int]] = [("", 0)]  # each processor that has edited, and where its biases start
-        self._masks: list[tuple[str, bitmask.Mask]] = []  # with the processor's name, to explain a failure
+        self._source = ""  # the processor that is editing. Its name goes with what it asks for, to explain a failure
+        self._masks: list[tuple[str, bitmask.Mask]] = []
         self._forced: list[tuple[str, int]] = []
         self._preferred: list[tuple[str, int]] = []
 
@@ -69,44 +69,22 @@ class Edits:
 
     def allow(self, token_ids: Any) -> None:
         """Forbid every token but these."""
-        self._masks.append((self._runs[-1][0], bitmask.from_ids(self._ids(token_ids), self._vocab_size)))
+        self._masks.append((self._source, bitmask.from_ids(self._ids(token_ids), self._vocab_size)))
 
     def allow_mask(self, mask: Any) -> None:
         """As `allow`, with the tokens packed in 32-bit words: bit `t % 32` of word `t // 32` allows token t."""
         words, count = _array(mask), bitmask.words(self._vocab_size)
         if words.dtype not in (np.int32, np.uint32) or words.shape != (count,):
             raise ValueError(f"a bit mask must be {count} int32 words, got {words.dtype} of shape {words.shape}")
-        self._masks.append((self._runs[-1][0], words.astype(np.int32)))
+        self._masks.append((self._source, words.astype(np.int32)))
 
     def force(self, token_id: int) -> None:
         """Make this the next token. If it is masked, or another token is forced, the request fails."""
-        self._forced.append((self._runs[-1][0], self._id(token_id)))
+        self._forced.append((self._source, self._id(token_id)))
 
     def prefer(self, token_id: int) -> None:
         """As `force`, but do nothing if the token is masked or another is forced."""
-        self._preferred.append((self._runs[-1][0], self._id(token_id)))
-
-    @property
-    def _biases(self) -> list[tuple[str, NDArray[np.int32], NDArray[np.float32]]]:
-        """For each processor that has any: its name, token ids and values."""
-        ends = [*(start for _, start in self._runs[1:]), len(self._tokens)]
-        spans = [(name, slice(start, end)) for (name, start), end in zip(self._runs, ends, strict=True) if end > start]
-        return [(name, np.asarray(self._tokens[span]), np.asarray(self._values[span])) for name, span in spans]
-
-    def _part(self, first: int, last: int) -> "Edits":
-        """A copy of the biases of the runs [first, last)."""
-        part, start = Edits(self._vocab_size), self._runs[first][1]
-        span = slice(start, self._runs[last][1] if last < len(self._runs) else None)
-        part._tokens, part._values = self._tokens[span], self._values[span]
-        part._runs = [(name, at - start) for name, at in self._runs[first:last]]
-        return part
-
-    def _split(self, first: int) -> "Edits":
-        """The latest row's edits, whose runs start at `first`. Its masks and claims are moved, and biases copied."""
-        part = self._part(first, len(self._runs))
-        part._masks, part._forced, part._preferred = self._masks, self._forced, self._preferred
-        self._masks, self._forced, self._preferred = [], [], []
-        return part
+        self._preferred.append((self._source, self._id(token_id)))
 
     def _id(self, token_id: Any) -> int:
         if isinstance(token_id, bool) or not 0 <= (index := operator.index(token_id)) < self._vocab_size:

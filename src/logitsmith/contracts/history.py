@@ -2,13 +2,11 @@
 
 import operator
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
-
-from logitsmith.kernels import rng
 
 
 class Tokens(Sequence[int]):
@@ -54,19 +52,16 @@ class Tokens(Sequence[int]):
 class History:
     """The prompt, the output so far, and the sequence's random stream."""
 
-    __slots__ = ("_key", "_lane", "output_ids", "prompt_ids")
+    __slots__ = ("_draw", "output_ids", "prompt_ids")
 
-    def __init__(self, prompt_ids: "array[int]", output_ids: "array[int]", key: int) -> None:
+    def __init__(self, prompt_ids: "array[int]", output_ids: "array[int]", draw: Callable[[int], float]) -> None:
         self.prompt_ids = Tokens(prompt_ids)
         self.output_ids = Tokens(output_ids)
-        self._key = key
-        self._lane = rng.FIRST_FREE_LANE  # the sampler sets it afresh before each call of a processor
+        self._draw = draw  # gives this processor's next random number for a position
 
     def random(self, position: int | None = None) -> float:
         """A number in [0, 1), fixed by the seed, the position, the processor and how many it has drawn in this call.
 
         `position` is by default that of the next token. Name an earlier one to make a choice that lasts, with no state.
         """
-        self._lane += 1
-        position = len(self.output_ids) if position is None else operator.index(position)
-        return rng.uniform(self._key, position, self._lane)
+        return self._draw(len(self.output_ids) if position is None else operator.index(position))

@@ -39,8 +39,6 @@ class Processor:
     vocabulary: Vocabulary
     prompt_ids: Sequence[int]
 
-    _note: str | None = None
-
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "Settings" in vars(cls) and "settings" not in vars(cls):
@@ -99,9 +97,15 @@ class DenseProcessor(Processor):
         raise NotImplementedError
 
 
+def take_note(processor: Processor) -> str | None:
+    """Remove and return the JSON that `note` last stored. Not a method, as a subclass may use any name itself."""
+    return cast("str | None", vars(processor).pop("_note", None))
+
+
 def overrides(processor: type[Processor], method: str) -> bool:
     """Whether the class has its own version of an optional method."""
-    return next(base for base in processor.__mro__ if method in vars(base)) is not Processor
+    found, default = getattr(processor, method), getattr(Processor, method)
+    return getattr(found, "__func__", found) is not getattr(default, "__func__", default)  # a classmethod is bound anew
 
 
 def _checked(processor: type[Processor], settings: dict[str, Any]) -> pydantic.BaseModel:

@@ -1,19 +1,21 @@
 """The tokens of a model."""
 
-from collections.abc import Iterable, Sequence
-from functools import cached_property
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, wraps
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from logitsmith.contracts.token_bytes import added_tokens, read_token_bytes
+from logitsmith.contracts import tokenizers
 
 _LEADS = ("\n", "0")  # texts that seldom share a token with what follows them
+_Derived = TypeVar("_Derived")
 
 
 class Vocabulary:
-    """The width of the logits, the EOS ids and, if there is one, the tokenizer (of transformers or tokenizers)."""
+    """The width of the logits, the EOS ids and, if there is one, the tokenizer."""
 
     def __init__(self, size: int, *, eos_token_ids: Iterable[int] = (), tokenizer: Any = None) -> None:
         self.size = size
@@ -34,54 +36,66 @@ class Vocabulary:
         return ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._required_tokenizer().decode(list(token_ids), skip_special_tokens=False))
+        return tokenizers.decode_tokens(required_tokenizer(self), token_ids)
 
     def preload(self) -> None:
         """Build now what the first grammar would otherwise build, stalling other threads for about half a second."""
         if self.tokenizer is not None:
-            _ = self._guidance
+            guidance_tokenizer(self)
 
     @cached_property
     def token_bytes(self) -> Sequence[bytes]:
         """Each token's own bytes, which need not be whole characters. Empty for ids that the tokenizer lacks."""
-        return read_token_bytes(self._required_tokenizer(), self.size)
+        return tokenizers.read_token_bytes(required_tokenizer(self), self.size)
 
     @cached_property
     def special_token_ids(self) -> frozenset[int]:
         """The tokens that `skip_special_tokens` leaves out of the text."""
-        flagged = [token for token, added in added_tokens(self.tokenizer).items() if added.special]
-        return frozenset(
-            token for token in (*flagged, *getattr(self.tokenizer, "all_special_ids", ())) if token < self.size
-        )
-
-    @cached_property
-    def _known(self) -> NDArray[np.bool_] | None:
-        """Which ids the tokenizer has, or None if it has them all. Models pad their logits past the tokenizer."""
-        if self.tokenizer is None:
-            return None
-        ids = np.fromiter(self.tokenizer.get_vocab().values(), np.int64)
-        known = np.zeros(self.size, np.bool_)
-        known[ids[ids < self.size]] = True
-        return None if known.all() else known
-
-    @cached_property
-    def _guidance(self) -> Any:
-        """llguidance's form of the vocabulary. Its EOS is an extra id, `size`, allowed where a grammar may end."""
-        import llguidance
-
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_GuidanceSource(self)))
+        return frozenset(token for token in tokenizers.special_ids(self.tokenizer) if token < self.size)
 
     def _encode_alone(self, text: str) -> list[int]:
-        encoded = self._required_tokenizer().encode(text, add_special_tokens=False)
-        return list(getattr(encoded, "ids", encoded))
+        return tokenizers.encode_text(required_tokenizer(self), text)
 
     def _spelling(self, token_ids: list[int]) -> bytes:
         return b"".join(self.token_bytes[token] for token in token_ids if token < self.size)
 
-    def _required_tokenizer(self) -> Any:
-        if self.tokenizer is None:
-            raise ValueError("needs a tokenizer, and the sampler was given none")
-        return self.tokenizer
+
+def required_tokenizer(vocabulary: Vocabulary) -> Any:
+    if vocabulary.tokenizer is None:
+        raise ValueError("needs a tokenizer, and the sampler was given none")
+    return vocabulary.tokenizer
+
+
+def _once_per_vocabulary(derive: Callable[[Vocabulary], _Derived]) -> Callable[[Vocabulary], _Derived]:
+    """Keep the result for as long as the vocabulary lives, without adding a name to that public class."""
+    results = weakref.WeakKeyDictionary[Vocabulary, _Derived]()
+
+    @wraps(derive)
+    def cached(vocabulary: Vocabulary) -> _Derived:
+        if vocabulary not in results:
+            results[vocabulary] = derive(vocabulary)
+        return results[vocabulary]
+
+    return cached
+
+
+@_once_per_vocabulary
+def known_tokens(vocabulary: Vocabulary) -> NDArray[np.bool_] | None:
+    """Which ids the tokenizer has, or None if it has them all. Models pad their logits past the tokenizer."""
+    if vocabulary.tokenizer is None:
+        return None
+    ids = np.fromiter(tokenizers.all_ids(vocabulary.tokenizer, vocabulary.eos_token_ids), np.int64)
+    known = np.zeros(vocabulary.size, np.bool_)
+    known[ids[ids < vocabulary.size]] = True
+    return None if known.all() else known
+
+
+@_once_per_vocabulary
+def guidance_tokenizer(vocabulary: Vocabulary) -> Any:
+    """llguidance's form of the vocabulary. Its EOS is an extra id, `size`, allowed where a grammar may end."""
+    import llguidance
+
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_GuidanceSource(vocabulary)))
 
 
 class _GuidanceSource:
@@ -93,7 +107,7 @@ class _GuidanceSource:
         self.tokens = [*vocabulary.token_bytes, b"<|grammar_end|>"]
         self.eos_token_id = vocabulary.size
         # As in llguidance's own reading, added tags such as <think> are not text, and a Lark grammar can name them.
-        added = (token for token in added_tokens(vocabulary.tokenizer) if token < vocabulary.size)
+        added = (token for token in tokenizers.added_tokens(vocabulary.tokenizer) if token < vocabulary.size)
         tags = [token for token in added if self.tokens[token].startswith(b"<") and self.tokens[token].endswith(b">")]
         self.special_token_ids = sorted({*tags, *vocabulary.special_token_ids, self.eos_token_id})
 

@@ -1,15 +1,14 @@
-"""One choice of one request: its tokens, how far the model has read them, and the rules that end it."""
+"""One choice of one request while it is generated: its tokens, how far the model has read them, and its deltas."""
 
-from collections.abc import Container
-
-from logitsmith.contracts import TokenDetail
+from logitsmith.contracts import TokenDetail, Vocabulary
 from logitsmith.engine.results import Delta, FinishReason, RefusedDelta, Request
 from logitsmith.params import InvalidRequest
-from logitsmith.text.detokenizer import Detokenizer, StopStrings
+from logitsmith.sampler import Snapshot
+from logitsmith.text.stops import StopChecker
 
 
-class Sequence:
-    def __init__(self, request: Request, index: int, detokenizer: Detokenizer, eos_ids: Container[int]) -> None:
+class Generation:
+    def __init__(self, request: Request, index: int, vocabulary: Vocabulary) -> None:
         params = request.params
         self.request = request
         self.index = index
@@ -17,28 +16,23 @@ class Sequence:
         self.token_ids = request.prompt_ids + request.output_ids
         self.cached = 0  # how many of the tokens are in the KV cache
         self.blocks: list[int] = []
-        # How many it may take from another choice's cache: all but those whose logits it needs.
+        self.snapshot: Snapshot | None = None  # its state in the sampler, while it is preempted
+        # How many tokens it may take from another choice's cache: all but those whose logits it needs.
         self.copyable = len(self.token_ids) - 1 if params.prompt_logprobs is None else 0
         # Filled during prefill, and handed over with the first delta.
         self.prompt_details: list[TokenDetail | None] | None = None if params.prompt_logprobs is None else [None]
-        self._eos_ids = () if params.ignore_eos else eos_ids
-        self._stop_ids = frozenset(params.stop_token_ids)
-        self._detokenizer = detokenizer
-        self._stops = StopStrings(params.stop, include=params.include_stop_str_in_output)
-        self._stops.push("".join(map(detokenizer.push, request.output_ids)), armed=False)
-        self._stops.flush()
-
-    @property
-    def output_length(self) -> int:
-        return len(self.token_ids) - len(self.request.prompt_ids)
+        self._stops = StopChecker(params, vocabulary, request.output_ids, wants_text=True)
 
     @property
     def uncached(self) -> int:
         return len(self.token_ids) - self.cached
 
     @property
-    def full(self) -> bool:
-        return self.output_length >= self.request.max_tokens
+    def finish_reason(self) -> FinishReason | None:
+        """Why it takes no more tokens, if it does not. The request's own `output_ids` may already be the reason."""
+        if self._stops.has_stopped:
+            return "stop"
+        return "length" if self._stops.length >= self.request.max_tokens else None
 
     @property
     def unscored(self) -> range:
@@ -48,17 +42,11 @@ class Sequence:
         return range(len(self.prompt_details) - 1, len(self.request.prompt_ids) - 1)
 
     def append(self, detail: TokenDetail) -> Delta:
-        """Take a sampled token, and end the sequence if a rule says so."""
-        token_id, params = detail.token_id, self.request.params
-        self.token_ids.append(token_id)
-        is_eos = token_id in self._eos_ids
-        if is_eos or token_id in self._stop_ids:
-            delta = self.end("stop")
-            delta.stop_reason = None if is_eos else token_id
-            delta.text += self._detokenizer.push(token_id) if params.include_stop_str_in_output else ""
-        else:
-            delta = self._write(self._detokenizer.push(token_id))
-        delta.token_ids, delta.details = [token_id], [detail]
+        """Take a sampled token. The delta is the last one if a stop rule or the length limit says so."""
+        self.token_ids.append(detail.token_id)
+        text = self._stops.push(detail.token_id)
+        delta = self.end(reason) if (reason := self.finish_reason) else self._delta("")
+        delta.text, delta.token_ids, delta.details = text + delta.text, [detail.token_id], [detail]
         return delta
 
     def end(self, reason: FinishReason, error: str | BaseException | None = None) -> Delta:
@@ -66,12 +54,7 @@ class Sequence:
         if isinstance(error, InvalidRequest):
             delta = RefusedDelta(delta.request_id, delta.index, delta.text, refusal=error)
         delta.finish_reason, delta.error = reason, None if error is None else str(error)
-        return delta
-
-    def _write(self, piece: str) -> Delta:
-        text, stop = self._stops.push(piece, armed=self.output_length > self.request.params.min_tokens)
-        delta = self.end("stop" if stop else "length") if stop or self.full else self._delta("")
-        delta.text, delta.stop_reason = text + delta.text, stop
+        delta.stop_reason = self._stops.stop_reason if reason == "stop" else None
         return delta
 
     def _delta(self, text: str) -> Delta:

@@ -9,24 +9,23 @@ from dataclasses import dataclass
 
 import torch
 
-from logitsmith.engine.generation import Sequence
+from logitsmith.engine.generation import Generation
 from logitsmith.engine.model.attention import PackedBatch
 from logitsmith.engine.model.loading import Model
-from logitsmith.engine.pending_finishes import Holding
+from logitsmith.engine.pending_finishes import PendingFinishes
 from logitsmith.engine.prompts import Prompt, PromptEncoder
 from logitsmith.engine.results import Delta, FinishReason, Request
 from logitsmith.engine.scheduler import Chunk, Scheduler
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.sampler import Sampler
-from logitsmith.text.detokenizer import Detokenizer
 
 IDLE_WAIT_SECONDS = 0.005  # how long a step with nothing to run waits for a preparation or for telemetry
 
 
 @dataclass(frozen=True, slots=True)
 class Counts:
-    """The engine's load, in sequences, and its totals since it started."""
+    """The engine's load, in choices, and its totals since it started."""
 
     running: int
     waiting: int  # queued, preempted or being prepared
@@ -50,14 +49,14 @@ class Engine:
         self._scheduler = scheduler
         self._prompts = PromptEncoder(sampler.vocabulary, context)
         self._new_ids = itertools.count()
-        self._live: dict[Hashable, dict[int, Sequence]] = {}  # each request's unfinished choices
+        self._live: dict[Hashable, dict[int, Generation]] = {}  # each request's unfinished choices
         self._preparing: dict[Hashable, Request] = {}
-        self._holding = Holding()
+        self._pending_finishes = PendingFinishes()
         self._prompt_tokens = self._generated_tokens = self._preemptions = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._live or self._holding)
+        return bool(self._live or self._pending_finishes)
 
     def request(self, prompt: Prompt, params: SamplingParams, request_id: Hashable = None) -> Request:
         """Check and tokenise a request and start its slow preparation, or raise `InvalidRequest`."""
@@ -78,20 +77,21 @@ class Engine:
     def submit(self, request: Request) -> None:
         if request.id in self._live:
             raise ValueError(f"request {request.id!r} is already in the engine")
-        self._live[request.id] = {index: self._sequence(request, index) for index in range(request.params.n)}
+        vocabulary = self.sampler.vocabulary
+        self._live[request.id] = {index: Generation(request, index, vocabulary) for index in range(request.params.n)}
         self._preparing[request.id] = request
         self._prompt_tokens += len(request.prompt_ids)
 
     def abort(self, request_id: Hashable) -> list[Delta]:
         """End a request now, and return its choices' last deltas. An unknown or finished one gives none."""
-        return self._holding.release(self._end_request(request_id, "abort"), {request_id})
+        return self._pending_finishes.release(self._end_request(request_id, "abort"), {request_id})
 
     def step(self) -> list[Delta]:
         """Advance the batch by one pass of the model. A step that only prefills or waits returns nothing.
 
         The last delta of a logged choice comes from a later step, once its records are stored or their deadline passes.
         """
-        if ready := self._holding.ready():  # they need not wait for the model as well
+        if ready := self._pending_finishes.ready():  # they need not wait for the model as well
             return ready
         deltas = self._queue_prepared() + self._schedule()
         if chunks := self._scheduler.chunks():
@@ -100,14 +100,14 @@ class Engine:
             pending = [request.ready for request in self._preparing.values()]
             concurrent.futures.wait(pending, IDLE_WAIT_SECONDS, concurrent.futures.FIRST_COMPLETED)
         elif not deltas:
-            self._holding.wait(IDLE_WAIT_SECONDS)
-        return self._holding.sift(deltas)
+            self._pending_finishes.wait(IDLE_WAIT_SECONDS)
+        return self._pending_finishes.without_held(deltas)
 
     def reset(self, error: str) -> list[Delta]:
         """Fail every request and free everything, whatever state an exception in `step` left behind."""
         deltas = [delta for request_id in list(self._live) for delta in self._end_request(request_id, "error", error)]
         self._scheduler.clear()
-        return self._holding.release(deltas)
+        return self._pending_finishes.release(deltas)
 
     def counts(self) -> Counts:
         scheduler = self._scheduler
@@ -123,11 +123,6 @@ class Engine:
                 f"the engine is not idle: {len(self._live)} requests, {len(self.sampler)} slots, {counts}"
             )
 
-    def _sequence(self, request: Request, index: int) -> Sequence:
-        vocabulary = self.sampler.vocabulary
-        skipped = vocabulary.special_token_ids if request.params.skip_special_tokens else ()
-        return Sequence(request, index, Detokenizer(vocabulary.token_bytes, skipped), vocabulary.eos_token_ids)
-
     def _queue_prepared(self) -> list[Delta]:
         deltas = []
         for request in [request for request in self._preparing.values() if request.ready.done()]:
@@ -140,29 +135,31 @@ class Engine:
             return self.abort(request.id)
         if error := request.ready.exception():
             return self._end_request(request.id, "error", error)
-        sequences = list(self._live[request.id].values())
-        if sequences[0].full and not sequences[0].unscored:  # nothing to ask of the model
-            return self._end_request(request.id, "length")
-        self._scheduler.waiting += sequences
+        generations = list(self._live[request.id].values())
+        if (reason := generations[0].finish_reason) and not generations[0].unscored:  # nothing to ask of the model
+            return self._end_request(request.id, reason)
+        self._scheduler.waiting += generations
         return []
 
     def _schedule(self) -> list[Delta]:
-        for sequence in self._scheduler.make_room():
-            self.sampler._preempt(sequence.key)
+        for generation in self._scheduler.make_room():
+            generation.snapshot = self.sampler.snapshot(generation.key)
+            self.sampler.remove(generation.key)
             self._preemptions += 1
         deltas = []
-        for sequence in self._scheduler.admit():
-            if sequence.request.id in self._live:  # not refused with an earlier choice
-                deltas += self._start(sequence)
+        for generation in self._scheduler.admit():
+            if generation.request.id in self._live:  # not refused with an earlier choice
+                deltas += self._start(generation)
         return deltas
 
-    def _start(self, sequence: Sequence) -> list[Delta]:
-        request = sequence.request
-        prompt_ids, output_ids = request.prompt_ids, sequence.token_ids[len(request.prompt_ids) :]
+    def _start(self, generation: Generation) -> list[Delta]:
+        request, snapshot, generation.snapshot = generation.request, generation.snapshot, None
         try:
-            self.sampler.add(
-                sequence.key, request.params, prompt_ids=prompt_ids, output_ids=output_ids, choice=sequence.index
-            )
+            if snapshot is None:
+                tokens = {"prompt_ids": request.prompt_ids, "output_ids": request.output_ids}
+                self.sampler.add(generation.key, request.params, choice=generation.index, **tokens)
+            else:
+                self.sampler.restore(generation.key, snapshot)
         except InvalidRequest as error:
             return self._end_request(request.id, "error", error)
         return []
@@ -175,53 +172,55 @@ class Engine:
         to_sample, *to_score = logits.split_with_sizes([len(sampled), *map(len, scored.values())])
         self._scheduler.advance(chunks)
         deltas = [delta for pair in zip(scored, to_score, strict=True) for delta in self._score(*pair)]
-        kept = {sequence: row for row, sequence in enumerate(sampled) if sequence.key in self.sampler}
+        kept = {generation: row for row, generation in enumerate(sampled) if generation.key in self.sampler}
         if len(kept) < len(sampled):  # a prompt that could not be scored has ended its sequence
             to_sample = to_sample[list(kept.values())]
         return deltas + self._sample(list(kept), to_sample)
 
-    def _score(self, sequence: Sequence, logits: torch.Tensor) -> list[Delta]:
+    def _score(self, generation: Generation, logits: torch.Tensor) -> list[Delta]:
         """Extend `prompt_details`. Returns the last delta, if that fails or is all that the sequence wanted."""
-        details, request = sequence.prompt_details, sequence.request
+        details, request = generation.prompt_details, generation.request
         assert details is not None
         targets = request.prompt_ids[len(details) : len(details) + len(logits)]
         try:
             details += self.sampler.score(logits, targets, logprobs=request.params.prompt_logprobs or 0)
         except ValueError as error:
-            return [self._settle(sequence, sequence.end("error", f"prompt_logprobs: {error}"))]
-        return [self._settle(sequence, sequence.end("length"))] if sequence.full and not sequence.unscored else []
+            return [self._emit(generation, generation.end("error", f"prompt_logprobs: {error}"))]
+        if (reason := generation.finish_reason) and not generation.unscored:
+            return [self._emit(generation, generation.end(reason))]
+        return []
 
-    def _sample(self, sequences: list[Sequence], logits: torch.Tensor) -> list[Delta]:
-        if not sequences:
+    def _sample(self, generations: list[Generation], logits: torch.Tensor) -> list[Delta]:
+        if not generations:
             return []
-        step = self.sampler.step(logits, [sequence.key for sequence in sequences])
+        step = self.sampler.step(logits, [generation.key for generation in generations])
         errors, deltas = step.errors, []
-        self._generated_tokens += len(sequences) - len(errors)
-        for row, sequence in enumerate(sequences):
-            failed = sequence.key in errors
-            delta = sequence.end("error", errors[sequence.key]) if failed else sequence.append(step.detail(row))
-            deltas.append(self._settle(sequence, delta))
+        self._generated_tokens += len(generations) - len(errors)
+        for row, generation in enumerate(generations):
+            failed = generation.key in errors
+            delta = generation.end("error", errors[generation.key]) if failed else generation.append(step.detail(row))
+            deltas.append(self._emit(generation, delta))
         return deltas
 
     def _end_request(
         self, request_id: Hashable, reason: FinishReason, error: str | BaseException | None = None
     ) -> list[Delta]:
         self._preparing.pop(request_id, None)
-        sequences = list(self._live.get(request_id, {}).values())
-        deltas = [self._settle(sequence, sequence.end(reason, error)) for sequence in sequences]
+        generations = list(self._live.get(request_id, {}).values())
+        deltas = [self._emit(generation, generation.end(reason, error)) for generation in generations]
         self._live.pop(request_id, None)
         return deltas
 
-    def _settle(self, sequence: Sequence, delta: Delta) -> Delta:
+    def _emit(self, generation: Generation, delta: Delta) -> Delta:
         """Every delta passes here, and a sequence's last one frees all that it held."""
         if delta.finish_reason:
-            self._scheduler.remove(sequence)
-            receipt = self.sampler.finish_later(sequence.key)
+            self._scheduler.remove(generation)
+            receipt = self.sampler.finish_later(generation.key)
             del self._live[delta.request_id][delta.index]
             if not self._live[delta.request_id]:
                 del self._live[delta.request_id]
             if receipt:
-                self._holding.hold(delta, receipt)
+                self._pending_finishes.hold(delta, receipt)
         return delta
 
 
@@ -230,14 +229,14 @@ def _warn_of_no_sink() -> None:
     logging.getLogger("logitsmith.telemetry").warning("a request has a req_id, but no telemetry sink is configured")
 
 
-def _wanted_rows(chunks: list[Chunk]) -> tuple[dict[Sequence, int], dict[Sequence, range]]:
+def _wanted_rows(chunks: list[Chunk]) -> tuple[dict[Generation, int], dict[Generation, range]]:
     """Which packed tokens need logits: a sequence's newest to sample from, and its prompt's to score."""
     sampled, scored, offset = {}, {}, 0
-    for sequence, start, end in chunks:
-        if end == len(sequence.token_ids) and not sequence.full:
-            sampled[sequence] = offset + end - start - 1
-        unscored = sequence.unscored  # after a preemption, the start of the prompt is scored already
+    for generation, start, end in chunks:
+        if end == len(generation.token_ids) and not generation.finish_reason:
+            sampled[generation] = offset + end - start - 1
+        unscored = generation.unscored  # after a preemption, the start of the prompt is scored already
         if rows := range(offset + max(start, unscored.start) - start, offset + min(end, unscored.stop) - start):
-            scored[sequence] = rows
+            scored[generation] = rows
         offset += end - start
     return sampled, scored

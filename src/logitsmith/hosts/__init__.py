@@ -1,1 +1,1 @@
-"""Adapters for other engines. They translate onto `Sampler`, and hold no sampling logic of their own."""
+"""Adapters for other engines. They use only the public calls of `Sampler`, and hold no sampling logic."""

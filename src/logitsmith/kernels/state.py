@@ -20,7 +20,7 @@ _KEY, _POSITION, _MASK, _START, _LENGTH, _CAPACITY, _PENALISED = map(
 
 
 class Mirror(Protocol):
-    """A device's own copy of the slots. It may run ahead of the host's, which then follows through `catch_up`."""
+    """A device's own copy of the slots. It may run ahead of the host's, which is brought up to date later."""
 
     def forget(self, slot: int) -> None:
         """The host has changed the slot in a way that the device has not."""
@@ -81,13 +81,17 @@ class State:
         record = self.slots[slot]
         return self.entries[record["start"] : record["start"] + record["length"]]
 
-    def advance(self, slots: NDArray[np.int64], tokens: NDArray[np.int64]) -> None:
-        """Commit one token in each slot; a slot may be named several times. NONE in either array is skipped."""
-        self.tally(slots, tokens, positions=1, seen=1, count=1)
+    def set_key(self, slot: int, key: int) -> None:
+        self._record(slot)[_KEY] = key
+        if self.mirror:
+            self.mirror.forget(slot)
 
-    def catch_up(self, slots: NDArray[np.int64], tokens: NDArray[np.int64]) -> None:
-        """As `advance`, for a step that the mirror, if there is one, has been through already."""
-        self._tally(slots, tokens, 1, 1, 1)
+    def advance(self, slots: NDArray[np.int64], tokens: NDArray[np.int64], *, mirrored: bool = False) -> None:
+        """Commit one token in each slot; NONE in either array is skipped. `mirrored`: the mirror has them already."""
+        if mirrored:
+            self._tally(slots, tokens, 1, 1, 1)
+        else:
+            self.tally(slots, tokens, positions=1, seen=1, count=1)
 
     def tally(
         self, slots: NDArray[np.int64], tokens: NDArray[np.int64], *, positions: int, seen: int, count: int

@@ -1,6 +1,7 @@
-"""Slots, the registry of processors, and one step from logits to tokens."""
+"""`Sampler`, and the values that it returns. Hosts and the engine import nothing else from this package."""
 
 from logitsmith.sampler.sampler import Sampler
-from logitsmith.sampler.step import Step
+from logitsmith.sampler.snapshot import Snapshot
+from logitsmith.sampler.step import Processed, Step
 
-__all__ = ["Sampler", "Step"]
+__all__ = ["Processed", "Sampler", "Snapshot", "Step"]

@@ -1,4 +1,4 @@
-"""Wording for what goes wrong in a processor."""
+"""A processor's exception, restated as the failure of its row or as the refusal of its request."""
 
 import logging
 

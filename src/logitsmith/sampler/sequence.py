@@ -1,196 +1,151 @@
-"""One sequence: its tokens, its slot and its processors."""
+"""One sequence: its tokens, its slot in the kernels' state, and its processors."""
 
-import json
-import zlib
 from array import array
-from collections.abc import Callable, Hashable
-from functools import cache
-from typing import Any, cast
+from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
-from logitsmith.contracts import DenseProcessor, Edits, History, Processor, Vocabulary
+from logitsmith.contracts import DenseProcessor, History
 from logitsmith.contracts.processor import overrides
-from logitsmith.kernels import rng
 from logitsmith.kernels.layout import NONE
 from logitsmith.kernels.state import State
 from logitsmith.params import SamplingParams
-from logitsmith.processors.field_processor import BatchingProcessor
-from logitsmith.sampler.admission.plan import Plan, tallied
+from logitsmith.sampler.admission.plan import Plan
+from logitsmith.sampler.arguments import token_array
 from logitsmith.sampler.failures import RowFailure, failure_in, refusal_by
-
-_overrides = cast("Callable[[type[Processor], str], bool]", cache(overrides))
-
-
-class Attached:
-    """One processor of one sequence."""
-
-    __slots__ = ("accepts", "config", "dense", "edits", "instance", "lane", "name", "prepared", "processor")
-    instance: Processor
-
-    def __init__(self, processor: type[Processor], config: Any, prepared: Any) -> None:
-        self.processor, self.config, self.prepared = processor, config, prepared
-        self.name = processor.name
-        self.edits = _overrides(processor, "edit")
-        self.accepts = _overrides(processor, "accept")
-        self.dense = issubclass(processor, DenseProcessor)
-        # By name, so that a processor's random numbers do not depend on which others are on.
-        self.lane = rng.FIRST_FREE_LANE + (zlib.crc32(self.name.encode()) >> 1)
-
-    def build(self, vocabulary: Vocabulary, history: History) -> None:
-        """Make a new instance and replay the output into it."""
-        instance = self.processor.__new__(self.processor)
-        instance.config, instance.prepared = self.config, self.prepared
-        instance.vocabulary, instance.prompt_ids = vocabulary, history.prompt_ids
-        self.processor.__init__(instance)
-        for token in history.output_ids if self.accepts else ():
-            instance.accept(token)
-        self.instance = instance
-
-    def take_note(self, notes: dict[str, Any]) -> None:
-        if (note := self.instance._note) is not None:
-            notes[self.name] = json.loads(note)
+from logitsmith.sampler.instance import Notes, ProcessorInstance
+from logitsmith.sampler.random_stream import ProcessorRandom, RandomStream
 
 
 class Sequence:
-    """Everything here is a function of the parameters, the seed and the tokens."""
+    """The slot and the processors are a function of the plan, the random stream and the tokens: see `rebuild`."""
 
     def __init__(
         self,
         request_id: Hashable,
         params: SamplingParams,
         plan: Plan,
-        vocabulary: Vocabulary,
         prompt: "array[int]",
         output: "array[int]",
-        seed: int,
-        choice: int,
+        stream: RandomStream,
+        state: State,
     ) -> None:
-        self.id, self.params, self.plan, self.vocabulary = request_id, params, plan, vocabulary
-        self.prompt, self.output = prompt, output
-        self.seed, self.choice = seed, choice
-        self.history = History(self.prompt, self.output, rng.stream_key(seed, choice))
-        self.slot = NONE  # NONE again once the sequence has failed or left
+        self.id, self.params, self.plan, self._state = request_id, params, plan, state
+        self.prompt, self.output, self.stream = prompt, output, stream
+        self.slot = NONE  # until `open`, and again once the sequence has failed or been removed
         self.error: str | None = None
-        self.top = int(plan.settings["logprobs"])
-        self.window = max(params.penalty_last_n, 0) if plan.settings["penalised"] else 0  # 0: the whole history
-        self.attached = [self._attach(index) for index in range(len(plan.uses))]
-        self.editors = [attached for attached in self.attached if attached.edits]
-        self.batching = [attached for attached in self.editors if issubclass(attached.processor, BatchingProcessor)]
-        self.followers = [attached for attached in self.attached if attached.accepts]
-        self.dense = [attached for attached in self.attached if attached.dense]
-        self.follows = bool(self.followers or self.window)  # whether a commit needs more than the kernel's tally
+        processors = [self._instantiate(index) for index in range(len(plan.uses))]
+        self.sparse = [each for each in processors if overrides(each.cls, "edit")]
+        self.dense = [each for each in processors if issubclass(each.cls, DenseProcessor)]
+        self.stateful = [each for each in processors if overrides(each.cls, "accept")]
+        self.is_plain = not processors and not plan.is_explained  # the kernel alone can sample its rows
+        self.needs_accept = False  # whether each committed token needs a call of `accept`
+        self._synced: list[int] = []  # the start of the output, as the list that `sync` was last given
 
-    def _attach(self, index: int) -> Attached:
-        future = self.plan.prepared.get(index)
-        attached = Attached(*self.plan.uses[index], future.result() if future else None)
+    def _instantiate(self, index: int) -> ProcessorInstance:
+        use, future = self.plan.uses[index], self.plan.prepared.get(index)
+        random = ProcessorRandom(self.stream, use.processor.name)
+        history = History(self.prompt, self.output, random.draw)
+        instance = ProcessorInstance(use, future.result() if future else None, self.plan.vocabulary, history, random)
         try:
-            attached.build(self.vocabulary, self.history)
+            instance.build()
         except Exception as error:
-            raise refusal_by(attached.processor, error) from error
-        return attached
+            raise refusal_by(use.processor, error) from error
+        return instance
 
-    def open(self, state: State) -> None:
-        settings, entries = self.plan.settings, self.plan.entries
-        if settings["penalised"]:
-            tokens = np.frombuffer(self.prompt + self.output, np.int32)[-self.window :]
-            entries = tallied(entries, tokens, min(len(self.output), len(tokens)))
-        self.slot = state.open(settings, entries, self.plan.mask, self.history._key, len(self.output))
+    def open(self) -> None:
+        """Take a slot, and fill it from the plan and the tokens."""
+        plan, position = self.plan, len(self.output)
+        entries = plan.entries_after(self.prompt, self.output)
+        self.slot = self._state.open(plan.settings, entries, plan.mask, self.stream.key_at(position), position)
+        self._update_key()
 
-    def close(self, state: State) -> None:
+    def close(self) -> None:
         if self.slot != NONE:
-            state.close(self.slot)
+            self._state.close(self.slot)
             self.slot = NONE
 
-    def edit(self, edits: Edits, editors: list[Attached]) -> dict[str, Any]:
-        """Add the sparse edits for the next token to `edits`, and return the notes."""
-        history = self.history
-        notes: dict[str, Any] = {}
-        for attached in editors:
-            instance = attached.instance
-            history._lane, instance._note = attached.lane, None
-            edits._runs.append((attached.name, len(edits._tokens)))
+    def fail(self, cause: str | RowFailure) -> None:
+        self.error = self.error or str(cause)
+        self.close()
+
+    def rebuild(self) -> None:
+        """Start afresh from the tokens, whatever a failure or an interrupt has left half done."""
+        self.fail("an interrupt left the sequence's state unfinished")  # true until the last lines have run
+        self._synced.clear()
+        for instance in self.stateful:
             try:
-                instance.edit(history, edits)
+                instance.build()
             except Exception as error:
-                raise failure_in(attached.name, error) from error
-            if instance._note is not None:
-                attached.take_note(notes)
-        return notes
+                self.error = str(failure_in(instance.name, error))
+                return
+        self.open()
+        self.error = None
 
-    def append(self, state: State, token: int, notes: dict[str, Any]) -> None:
-        """Commit one token. After a RowFailure the token stands, and `truncate` can take it back."""
-        state.advance(np.array([self.slot]), np.array([token]))
-        self.output.append(token)
-        self.follow(state, notes)
-
-    def extend(self, state: State, tokens: list[int]) -> None:
-        """Commit tokens, or fail at the first that a processor refuses."""
+    def accept(self, notes: Notes) -> None:
+        """Complete the commit of the last token. If a processor refuses it, the sequence fails without it."""
+        self._slide_penalty_window(-1)
+        if self.stream.changes_after(len(self.output) - 1):
+            self._update_key()
         try:
-            for token in tokens:
-                self.append(state, token, {})
+            for instance in self.stateful:
+                instance.accept(self.output[-1], notes)
         except RowFailure as failure:
             self.output.pop()
-            self.fail(state, failure)
+            self.fail(failure)
 
-    def follow(self, state: State, notes: dict[str, Any]) -> None:
-        """Finish committing the last output token, which the slot has tallied."""
-        self._slide_window(state, -1)
-        for attached in self.followers:
-            attached.instance._note = None
-            try:
-                attached.instance.accept(self.output[-1])
-            except Exception as error:
-                raise failure_in(attached.name, error) from error
-            attached.take_note(notes)
-
-    def truncate(self, state: State, count: int, *, rebuild: bool = False) -> None:
-        """Drop the last `count` output tokens. `rebuild` distrusts the processors' state, as after an exception."""
-        for _ in range(count):
-            self._slide_window(state, 1)
-            state.tally(np.array([self.slot]), np.array([self.output.pop()]), positions=-1, seen=-1, count=-1)
-        for attached in self.followers if count else ():
-            try:
-                if _overrides(attached.processor, "rollback") and not rebuild:
-                    attached.instance.rollback(count)
-                else:
-                    attached.build(self.vocabulary, self.history)
-            except Exception as error:
-                raise failure_in(attached.name, error) from error
-
-    def rewind(self, state: State, count: int) -> None:
-        """As `truncate`, but a processor's exception fails the sequence, and an interrupt changes nothing."""
-        kept = len(self.output) - count
-        dropped = self.output[kept:]
-        try:
-            self.truncate(state, count)
-        except RowFailure as failure:
-            self.fail(state, failure)
-        except BaseException:
-            self.output[kept:] = dropped
-            self.restore(state, kept + count)
-            raise
-
-    def restore(self, state: State, length: int) -> None:
-        """Start again from the first `length` output tokens, whatever an interrupted call has left half done."""
+    def truncate(self, length: int) -> None:
+        """Keep the first `length` output tokens. A failed sequence is rebuilt from those, and so lives again."""
+        count = len(self.output) - length
+        del self._synced[length:]
         if self.error:
-            return
-        del self.output[length:]
-        self.close(state)
-        self.open(state)
-        for attached in self.followers:
+            del self.output[length:]
+            self.rebuild()
+        elif count:
+            for _ in range(count):
+                self._slide_penalty_window(1)
+                self._tally(self.output.pop(), positions=-1, seen=-1, count=-1)
+            self._update_key()
             try:
-                attached.build(self.vocabulary, self.history)
-            except Exception as error:
-                self.fail(state, failure_in(attached.name, error))
+                for instance in self.stateful:
+                    instance.rollback(count)
+            except RowFailure as failure:
+                self.fail(failure)
 
-    def _slide_window(self, state: State, change: int) -> None:
+    def reseed(self, seed: int) -> None:
+        self.stream.reseed(seed, len(self.output))
+        self._update_key()
+
+    def compare(self, output_ids: Any) -> tuple[int, "array[int]"]:
+        """How many tokens at the start of `output_ids` the output has already, and the rest of them, checked.
+
+        A host passes its whole list at every step. Comparing two lists is several times faster than converting one.
+        """
+        start = 0
+        if type(output_ids) is list and output_ids[: len(self._synced)] == self._synced:
+            start = len(self._synced)
+            output_ids = output_ids[start:]
+        given, own = token_array(output_ids, self.plan.vocabulary.size, "output_ids"), self.output[start:]
+        same = min(len(given), len(own))
+        if given[:same] != own[:same]:
+            same = int(np.argmax(np.asarray(given[:same]) != np.asarray(own[:same])))
+        self._synced[start:] = output_ids[:same] if type(output_ids) is list else []
+        return start + same, given[same:]
+
+    def _update_key(self) -> None:
+        """The slot holds one key, that of the next position. After a rewind, a later key may be still to come."""
+        position = len(self.output)
+        self._state.set_key(self.slot, self.stream.key_at(position))
+        self.needs_accept = bool(self.stateful or self.plan.penalty_window or self.stream.changes_after(position))
+
+    def _slide_penalty_window(self, change: int) -> None:
         """Count out (-1) or back in (1) the token that the last output token pushes out of the penalty window."""
-        index = len(self.output) - 1 - self.window  # negative in the prompt
-        if self.window and index >= -len(self.prompt):
-            token = (self.prompt if index < 0 else self.output)[index]
-            state.tally(np.array([self.slot]), np.array([token]), positions=0, seen=change, count=change * (index >= 0))
+        index = len(self.output) - 1 - self.plan.penalty_window  # negative in the prompt
+        if self.plan.penalty_window and index >= 0:
+            self._tally(self.output[index], positions=0, seen=change, count=change)
+        elif self.plan.penalty_window and index >= -len(self.prompt):
+            self._tally(self.prompt[index], positions=0, seen=change, count=0)
 
-    def fail(self, state: State, cause: str | RowFailure) -> None:
-        self.error = self.error or str(cause)
-        self.close(state)
+    def _tally(self, token: int, **changes: int) -> None:
+        self._state.tally(np.array([self.slot]), np.array([token]), **changes)

@@ -1,16 +1,40 @@
-"""The result of one step."""
+"""What a step returns."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from logitsmith.contracts import TokenDetail
 from logitsmith.kernels.backend import Array, Outcome
-from logitsmith.kernels.layout import NONE, Value
-from logitsmith.sampler.pipeline.inputs import Gathered
+from logitsmith.kernels.layout import NONE, Status, Value
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Processed:
+    """What `Sampler.process` returns."""
+
+    logits: torch.Tensor  # float32 [rows, vocab], and the caller's own; all minus infinity in a row that failed
+    row_errors: dict[int, str]  # the cause for each such row
+
+
+class StepResult(NamedTuple):
+    """All that is known of a step once it is on the host and committed."""
+
+    outcome: Outcome  # as NumPy arrays
+    notes: dict[int, dict[str, Any]]  # by row
+    row_errors: dict[int, str]
+    errors: dict[Hashable, str]  # by request id
+    withdrawn: list[int]  # the rows that the kernel gave a token, but that failed when it was committed
+
+
+def blank(outcome: Outcome, rows: list[int]) -> None:
+    """Make these rows look as the kernel leaves a row that fails."""
+    outcome.status[rows] = Status.SKIPPED
+    outcome.tokens[rows] = outcome.top_tokens[rows] = NONE
+    outcome.values[rows], outcome.top_logprobs[rows] = np.nan, -np.inf
 
 
 def _copy(array: Array) -> torch.Tensor:
@@ -29,14 +53,12 @@ class Step:
     [rows] tensors hold NaN where a row did not ask for the value, or failed.
     """
 
-    __slots__ = ("_gathered", "_host", "_outcome", "_settle", "token_ids")
+    __slots__ = ("_outcome", "_result", "token_ids")
 
-    def __init__(self, gathered: Gathered, outcome: Outcome) -> None:
-        self._gathered, self._outcome = gathered, outcome
-        self._host: Outcome | None = None
-        self._settle: Callable[[], None] | None = None  # set while the step's commit has yet to reach the host
-        # int64 [rows]; -1 for a row that failed
-        self.token_ids: torch.Tensor = _copy(outcome.tokens)
+    def __init__(self, outcome: Outcome, result: StepResult | Callable[[], StepResult]) -> None:
+        """On a device the result is not yet known, and comes as a function that waits for it."""
+        self._outcome, self._result = outcome, result
+        self.token_ids: torch.Tensor = _copy(outcome.tokens)  # int64 [rows]; -1 for a row that failed
 
     logprobs = _column(Value.LOGPROB, "Each chosen token's logprob.")
     ranks = _column(Value.RANK, "Each chosen token's rank, from 1.")
@@ -58,53 +80,36 @@ class Step:
     @property
     def errors(self) -> dict[Hashable, str]:
         """The cause for each request that has a failed row."""
-        host, errors = self._settled(), dict[Hashable, str]()
-        for row in np.flatnonzero(np.asarray(host.tokens) == NONE).tolist():
-            errors.setdefault(self._gathered.sequences[row].id, self._cause(row))
-        return errors
+        return dict(self._wait().errors)
+
+    @property
+    def row_errors(self) -> dict[int, str]:
+        """The cause for each failed row. With drafts, a request has several rows and only some may fail."""
+        return dict(self._wait().row_errors)
 
     def detail(self, row: int) -> TokenDetail:
         """What the row's request asked to know of its token."""
-        row = range(len(self.token_ids))[row]
-        return token_detail(self._settled(), row, dict(self._gathered.notes.get(row, ())))
+        result = self._wait()
+        row = range(len(result.outcome.tokens))[row]
+        return _token_detail(result.outcome, row, dict(result.notes.get(row, ())))
 
-    def _cause(self, row: int) -> str:
-        return self._gathered.cause(row, int(self._on_host().status[row]))
-
-    def _void(self, row: int, cause: str) -> None:
-        """Fail a row after its draw."""
-        self._gathered.fail(row, cause)
-        self.token_ids[row] = NONE
-        for outcome in (self._outcome, self._on_host()):
-            outcome.tokens[row] = outcome.top_tokens[row] = NONE
-            outcome.values[row], outcome.top_logprobs[row] = np.nan, -np.inf
-
-    def _settled(self) -> Outcome:
-        if self._settle:
-            self._settle()
-        return self._on_host()
-
-    def _on_host(self) -> Outcome:
-        if self._host is None:
-            self._host = on_host(self._outcome)
-        return self._host
+    def _wait(self) -> StepResult:
+        if not isinstance(self._result, StepResult):
+            self._result = self._result()
+            if rows := self._result.withdrawn:
+                with torch.inference_mode():  # the tensors may have been made in this mode
+                    blank(self._outcome, rows)
+                    self.token_ids[rows] = NONE
+        return self._result
 
 
-def on_host(outcome: Outcome) -> Outcome:
-    return outcome if isinstance(outcome.tokens, np.ndarray) else Outcome(*map(_numpy, outcome))
-
-
-def token_detail(host: Outcome, row: int, notes: dict[str, Any]) -> TokenDetail:
-    token = int(host.tokens[row])
+def _token_detail(outcome: Outcome, row: int, notes: dict[str, Any]) -> TokenDetail:
+    token = int(outcome.tokens[row])
     if token == NONE:
         return TokenDetail(NONE)
-    logprob, rank, logit, entropy, log_z, scaled = (None if v != v else v for v in host.values[row].tolist())
+    logprob, rank, logit, entropy, log_z, scaled = (None if v != v else v for v in outcome.values[row].tolist())
     top = None
     if rank is not None:
-        pairs = zip(host.top_tokens[row].tolist(), host.top_logprobs[row].tolist(), strict=True)
+        pairs = zip(outcome.top_tokens[row].tolist(), outcome.top_logprobs[row].tolist(), strict=True)
         rank, top = int(rank), {token_id: value for token_id, value in pairs if token_id != NONE}
     return TokenDetail(token, logprob, rank, top, logit, entropy, log_z, scaled, notes)
-
-
-def _numpy(array: Array) -> NDArray[Any]:
-    return array if isinstance(array, np.ndarray) else array.cpu().numpy()

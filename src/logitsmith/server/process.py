@@ -7,7 +7,6 @@ team lives there; a second team would outnumber the cores, and OpenMP would then
 import asyncio
 import contextlib
 import gc
-import importlib
 import signal
 import socket
 import sys
@@ -36,8 +35,7 @@ class Server(uvicorn.Server):
     def __init__(
         self, engine: Engine, *, model: str, capacity: int, api_key: str | None, drain_seconds: int, access_log: bool
     ) -> None:
-        engine.sampler.vocabulary.preload()
-        importlib.import_module("logitsmith.kernels.repeats")  # compiles now, and not while a request waits
+        engine.sampler.warm_up(engine.model.dtype)
         probe(engine)
         self._loop = EngineLoop(engine, capacity)
         self._drain_seconds = drain_seconds

@@ -3,10 +3,10 @@
 import os
 
 from logitsmith import defaults
-from logitsmith.telemetry.hub import Telemetry
 from logitsmith.telemetry.jsonl import JsonLinesSink
 from logitsmith.telemetry.normaliser_log import ValkeySink
 from logitsmith.telemetry.records import Sink
+from logitsmith.telemetry.telemetry import Telemetry
 
 
 def configured(

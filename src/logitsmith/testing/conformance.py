@@ -154,5 +154,6 @@ def _first_change(got: torch.Tensor, expected: torch.Tensor) -> str | None:
     differing = (~torch.isclose(got, expected, _TOLERANCE, _TOLERANCE)).nonzero().flatten().tolist()
     if not differing:
         return None
-    token, others = differing[0], f" (one of {len(differing)} that differ)" * (len(differing) > 1)
+    token = differing[0]
+    others = f" (one of {len(differing)} that differ)" if len(differing) > 1 else ""
     return f"the logit of token {token}{others} is {got[token]:.5g}, against {expected[token]:.5g}"

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from logitsmith.contracts import Vocabulary
+from logitsmith.contracts.vocabulary import known_tokens
 
 _SCRIPT_LENGTH = 96
 
@@ -16,7 +17,7 @@ class FakeModel:
     """Everything is a function of the seed and a key, so a solo run sees what its request saw in the batch."""
 
     def __init__(self, vocabulary: Vocabulary, favoured: Sequence[Sequence[int]], seed: int) -> None:
-        self._size, self._eos, self._known = vocabulary.size, list(vocabulary.eos_token_ids), vocabulary._known
+        self._size, self._eos, self._known = vocabulary.size, list(vocabulary.eos_token_ids), known_tokens(vocabulary)
         self._favoured, self._seed = favoured, seed
         # With a few tokens said often, repeats occur even in a large vocabulary.
         self._common = self._random("common").sample(range(self._size), min(self._size, 6))

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from logitsmith.batch import BatchUpdate, MoveDirectionality, PersistentBatch
-from logitsmith.kernels.layout import Stage
 from logitsmith.params import InvalidRequest, SamplingParams
-from logitsmith.sampler import Sampler
 from logitsmith.testing.fake_model import FakeModel
 from logitsmith.testing.schedule import Action, Event
 from logitsmith.testing.subject import Subject
@@ -20,7 +18,7 @@ Path = tuple[int, ...]
 
 
 @dataclass
-class Request:
+class FakeRequest:
     name: str
     key: tuple[int, str]
     asks: bool
@@ -35,7 +33,7 @@ class Request:
 class Seen(NamedTuple):
     """What one row of one step got."""
 
-    request: Request
+    request: FakeRequest
     path: Path
     output: tuple[int, ...]
     line: int  # of the story
@@ -50,9 +48,9 @@ class Seen(NamedTuple):
 class Run:
     def __init__(self, subject: Subject, model: FakeModel, number: int) -> None:
         self._subject, self._model, self._number = subject, model, number
-        self._sampler: Sampler = subject.sampler()
+        self._sampler = subject.sampler()
         self._batch = PersistentBatch()
-        self._requests: dict[str, Request] = {}
+        self._requests: dict[str, FakeRequest] = {}
         self.story: list[str] = []
         self.seen: list[Seen] = []
         self.refusal: str | None = None  # of a request that had been admitted before
@@ -108,19 +106,19 @@ class Run:
         self._sampler.add(name, request.params, prompt_ids=request.prompt, output_ids=request.output)
         self._batch.add(name, None, None, [])
 
-    def _new_request(self, name: str) -> Request:
+    def _new_request(self, name: str) -> FakeRequest:
         key = (self._number, name)
         rng = random.Random(repr(key))
         asks = name == "A" or rng.random() < 0.6
         params = rng.choice(self._subject.variants) if asks else SamplingParams()
-        return Request(name, key, asks, params.replace(seed=rng.getrandbits(63)), self._model.prompt(key))
+        return FakeRequest(name, key, asks, params.replace(seed=rng.getrandbits(63)), self._model.prompt(key))
 
     def _leave(self, name: str, *, for_good: bool) -> None:
         self._requests[name].ended = for_good
         self._sampler.remove(name)
         self._batch.remove(name)
 
-    def _rewind(self, request: Request, count: int) -> None:
+    def _rewind(self, request: FakeRequest, count: int) -> None:
         if count := min(count, len(request.output)):
             self._sampler.rewind(request.name, count)
             del request.output[-count:]
@@ -145,11 +143,11 @@ class Run:
             if each.error or each.token in self._subject.eos:
                 self._leave(each.request.name, for_good=True)
 
-    def _observe(self, requests: list[Request], raw: torch.Tensor, commit: bool) -> list[Seen]:
+    def _observe(self, requests: list[FakeRequest], raw: torch.Tensor, commit: bool) -> list[Seen]:
         """A committed step calls the processor twice and a discarded one once, so no count of calls stays in step."""
         sampler, names = self._sampler, [request.name for request in requests]
-        before = sampler._export(raw, names, Stage.EDITED)[0] if self._subject.claims_invariance else None
-        logits, errors = sampler._export(raw, names, Stage.SCALED)
+        before = sampler.process(raw, names).logits if self._subject.claims_invariance else None
+        processed = sampler.after_all_processors(raw, names)
         step = sampler.step(raw, names) if commit else None
         failed = step.errors if step else {}
         return [
@@ -159,9 +157,9 @@ class Run:
                 tuple(request.output),
                 len(self.story),
                 raw[row],
-                logits[row],
+                processed.logits[row],
                 None if before is None else int(before[row].argmax()),
-                errors.get(row) or failed.get(request.name),
+                processed.row_errors.get(row) or failed.get(request.name),
                 int(step.token_ids[row]) if step else None,
                 step.detail(row).notes if step else None,
             )

@@ -3,15 +3,26 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from logitsmith.batch import BatchProcessor, BatchUpdate
+from logitsmith.contracts import tokenizers
+from logitsmith.kernels.layout import Stage
 from logitsmith.params import SamplingParams
 from logitsmith.processors.field_processor import FieldProcessor
 from logitsmith.registry import loading
 from logitsmith.registry.registry import Registry
-from logitsmith.sampler import Sampler
+from logitsmith.sampler import Processed, Sampler
 
 _VOCAB_SIZE = 64
 _LARGEST_GUESS = 2**18  # a larger number in a config is taken for a count, not a token
+
+
+class KitSampler(Sampler):
+    """The kit compares rows just after the last processor, a point in the step that no host has a use for."""
+
+    def after_all_processors(self, logits: torch.Tensor, request_ids: list[str]) -> Processed:
+        return self._pipeline.export(*self._checked(logits, request_ids, None), Stage.SCALED)
 
 
 class Subject:
@@ -46,13 +57,13 @@ class Subject:
         self.favoured += filter(None, (self._sampler.vocabulary.encode(it) for it in favour if isinstance(it, str)))
         self.claims_invariance = self._claims_invariance()
 
-    def sampler(self) -> Sampler:
+    def sampler(self) -> KitSampler:
         """An empty sampler. A batch processor's state outlives its requests, so each run gets a new one."""
         return self._new_sampler() if self.is_batch else self._sampler
 
-    def _new_sampler(self) -> Sampler:
+    def _new_sampler(self) -> KitSampler:
         tokenizer, processors = self._tokenizer, self._registered
-        return Sampler(self.vocab_size, eos_token_ids=self.eos, tokenizer=tokenizer, processors=processors)
+        return KitSampler(self.vocab_size, eos_token_ids=self.eos, tokenizer=tokenizer, processors=processors)
 
     def _asking(self, params: SamplingParams, config: Mapping[str, Any]) -> SamplingParams:
         if self.processor is None:
@@ -78,7 +89,7 @@ class Subject:
 
     def _claims_invariance(self) -> bool:
         if self.is_batch:
-            return self._sampler._dense._driver.is_invariant(self._registered.batch_processors[0])
+            return self._sampler.runs_after_temperature(self.variants[0])
         return bool(getattr(self.processor, "argmax_invariant", False))
 
 
@@ -104,4 +115,4 @@ def _size_for(runs: list[list[int]]) -> int:
 
 
 def _size_of(tokenizer: Any) -> int:
-    return int(max(tokenizer.get_vocab().values())) + 1
+    return int(max(tokenizers.all_ids(tokenizer))) + 1

@@ -10,7 +10,7 @@ import torch
 from logitsmith import SamplingParams
 from logitsmith.kernels.backend import Rows
 from logitsmith.kernels.gpu.fused import Fused
-from logitsmith.sampler.pipeline.commit import MAX_LAG
+from logitsmith.sampler.pipeline.device_queue import MAX_LAG
 from tests.kernels.gpu.watching import Graph, Watch
 from tests.kernels.harness import Request
 
@@ -75,9 +75,9 @@ def test_steps_and_admissions_read_nothing_back(gpu):
 def test_the_host_waits_only_for_old_steps_and_for_those_that_are_read(gpu):
     sampler, logits = batch(gpu, [{}])
     steps = [sampler.step(logits, [0]) for _ in range(MAX_LAG + 1)]
-    assert [step._host is not None for step in steps] == [True] + [False] * MAX_LAG
+    assert len(sampler._pipeline.queue) == MAX_LAG
     steps[-2].detail(0)
-    assert [step._host is not None for step in steps] == [True] * MAX_LAG + [False]
+    assert len(sampler._pipeline.queue) == 1
 
 
 def test_a_step_over_the_same_rows_sends_nothing(gpu, monkeypatch):

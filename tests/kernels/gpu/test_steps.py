@@ -8,7 +8,7 @@ import torch
 
 from logitsmith import Processor, SamplingParams
 from logitsmith.kernels.portable import stages
-from logitsmith.sampler.pipeline.commit import MAX_LAG
+from logitsmith.sampler.pipeline.device_queue import MAX_LAG
 from tests.kernels.harness import Request, check_detail, check_step, effort
 
 SIZE = 60
@@ -73,7 +73,7 @@ def test_churn(gpu, kinds):
         if index < 5 or index % 6 == 0:
             run.add()
         run.step()
-        lags.append(len(run.sampler._ledger._pending))
+        lags.append(len(run.sampler._pipeline.queue))
         if index % 6 == 5:
             run.remove()
     run.check()
@@ -107,8 +107,7 @@ def test_a_failed_rows_slot_is_reused_while_its_steps_are_in_flight(gpu):
 def test_the_caller_may_overwrite_a_steps_tokens(gpu):
     sampler, logits = gpu.sampler(3, [Request(SamplingParams(temperature=0))]), gpu.tensor([[0, 0, 1]])
     sampler.step(logits, [0]).token_ids.zero_()
-    sampler._ledger.settle()
-    assert list(sampler._sequences[0].output) == [2]
+    assert list(sampler.snapshot(0).output_ids) == [2]
 
 
 def test_commit_rewind_and_drafts_reach_the_device(gpu):

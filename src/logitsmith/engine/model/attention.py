@@ -24,12 +24,14 @@ class PackedBatch:
 
     def __init__(self, chunks: list[Chunk], cache: KVCache) -> None:
         device = cache.keys[0].device
-        places = [(sequence, position) for sequence, start, end in chunks for position in range(start, end)]
-        columns = [(sequence.token_ids[at], at, sequence.blocks[at // BLOCK], at % BLOCK) for sequence, at in places]
+        places = [(generation, position) for generation, start, end in chunks for position in range(start, end)]
+        columns = [
+            (generation.token_ids[at], at, generation.blocks[at // BLOCK], at % BLOCK) for generation, at in places
+        ]
         self.token_ids, self.positions, self._blocks, self._offsets = torch.tensor(columns, device=device).T
         self._cache = cache
-        for sequence, start, end in chunks:
-            cache.begin(sequence.blocks, start, end)
+        for generation, start, end in chunks:
+            cache.begin(generation.blocks, start, end)
         single = [chunk for chunk in chunks if chunk.end - chunk.start == 1]
         self._parts: list[_Part] = [_Decode(single, device)] if single else []
         self._parts += [_Prefill(chunk, device) for chunk in chunks[len(single) :]]
@@ -71,7 +73,7 @@ class _Prefill(_Part):
 
     def __init__(self, chunk: Chunk, device: torch.device) -> None:
         super().__init__(torch.arange(chunk.start, chunk.end, device=device), chunk.end)
-        self._blocks = torch.tensor(chunk.sequence.blocks[: blocks_for(chunk.end)], device=device)
+        self._blocks = torch.tensor(chunk.generation.blocks[: blocks_for(chunk.end)], device=device)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, cap: float | None) -> Tensor:
         queries, hidden = queries.transpose(0, 1)[None], self.hidden(window)
@@ -95,7 +97,7 @@ class _Decode(_Part):
     """
 
     def __init__(self, chunks: list[Chunk], device: torch.device) -> None:
-        owned = [chunk.sequence.blocks[: blocks_for(chunk.end)] for chunk in chunks]
+        owned = [chunk.generation.blocks[: blocks_for(chunk.end)] for chunk in chunks]
         width = max(map(len, owned))
         super().__init__(torch.tensor([chunk.start for chunk in chunks], device=device), width * BLOCK)
         place = {block: row * width + at for row, blocks in enumerate(owned) for at, block in enumerate(blocks)}

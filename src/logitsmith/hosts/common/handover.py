@@ -1,20 +1,70 @@
-"""Groups of `SamplingParams` fields, for dividing a step's work with a host."""
+"""What to hand back to a host that draws the token itself, and may first apply some of the request's fields.
 
-from collections.abc import Iterable
+So that the outcome is still the one that our stage order gives, a request hands back the earliest of three things
+that the host's remaining stages leave unharmed.
+"""
 
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from logitsmith.hosts.common.rows import force_tokens, select_rows
 from logitsmith.params import SamplingParams
 from logitsmith.params.sampling import in_stages
-from logitsmith.registry.registry import Use
+from logitsmith.sampler import Sampler
 
-# What acts after the edits, on the shape of the distribution.
-SHAPING = in_stages("temperature", "truncation")
+PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+_SHAPING = in_stages("temperature", "truncation")
 
 
-def changed(params: SamplingParams, names: Iterable[str]) -> list[str]:
+class Handover(Enum):
+    LOGITS = auto()  # the logits after the processors, for the host to finish
+    DISTRIBUTION = auto()  # the final log-probabilities, scaled so that the host's temperature cancels
+    TOKEN = auto()  # our own draw, as the only token left
+
+
+def changed_fields(params: SamplingParams, names: Iterable[str]) -> list[str]:
     """Those of the fields that are not at their default."""
     return sorted(name for name in names if getattr(params, name) != SamplingParams.model_fields[name].default)
 
 
-def any_invariant(uses: Iterable[Use]) -> bool:
-    """Whether a processor is to run after the temperature."""
-    return any(getattr(use.processor, "argmax_invariant", False) for use in uses)
+def choose_handover(sampler: Sampler, params: SamplingParams, host_fields: Iterable[str] = ()) -> Handover:
+    """`host_fields` are the fields that the host will go on to apply, with this request's values."""
+    by_host = changed_fields(params, host_fields)
+    if any(name in by_host for name in PENALTIES):  # they would come after our processors, and not before
+        return Handover.TOKEN
+    reweighted = sampler.runs_after_temperature(params)
+    host_is_greedy = "temperature" in by_host and params.temperature == 0
+    if host_is_greedy or not (reweighted or changed_fields(params, _SHAPING.difference(host_fields))):
+        return Handover.LOGITS
+    # A second top-k changes nothing, nor does a second min-p unless the weights have moved since the first.
+    cuts_again = "top_p" in by_host or ("min_p" in by_host and (reweighted or params.temperature_last))
+    return Handover.TOKEN if cuts_again else Handover.DISTRIBUTION
+
+
+def hand_over(
+    sampler: Sampler,
+    handover: Handover,
+    logits: torch.Tensor,
+    rows: list[int],
+    request_ids: Sequence[Hashable],
+    drafts: Mapping[Any, Sequence[int]] | None = None,
+    temperatures: list[float] | None = None,
+) -> dict[int, str]:
+    """Overwrite these rows of the host's logits, and return the cause for each that fails. Nothing is committed.
+
+    `temperatures` are those by which the host will divide the rows, if it will.
+    """
+    size = sampler.vocabulary.size
+    given = select_rows(logits, rows, size)
+    if handover is Handover.TOKEN:
+        step = sampler.step(given, request_ids, commit=False, drafts=drafts)
+        force_tokens(logits, rows, step.token_ids.clamp(min=0))
+        return {rows[index]: cause for index, cause in step.row_errors.items()}
+    processed = sampler.process(given, request_ids, drafts, final=handover is Handover.DISTRIBUTION)
+    if handover is Handover.DISTRIBUTION and temperatures:
+        processed.logits.mul_(processed.logits.new_tensor(temperatures)[:, None])
+    logits[rows, :size] = processed.logits.to(logits.dtype)
+    return {rows[index]: cause for index, cause in processed.row_errors.items()}

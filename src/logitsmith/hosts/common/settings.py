@@ -1,10 +1,10 @@
-"""What an operator configures, in vLLM's additional config or in the environment."""
+"""What an operator configures, in a host's own config or in the environment."""
 
 import difflib
 import os
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -13,19 +13,18 @@ from logitsmith.telemetry import Telemetry
 from logitsmith.telemetry.settings import configured
 
 _PREFIX = "LOGITSMITH_"
-_NAME = re.compile(r"[^\s,?]+(?:\?\S*[^\s,])?")  # a comma inside a processor's settings is theirs
+_NAME = re.compile(r"[^\s,?]+(?:\?\S*[^\s,])?")  # a comma inside a processor's settings does not end the name
 _Names = Annotated[
     tuple[Any, ...], pydantic.BeforeValidator(lambda given: _NAME.findall(given) if isinstance(given, str) else given)
 ]
 
 
 class Settings(pydantic.BaseModel):
-    """Each field is read from `additional_config["logitsmith"]`, or else from `LOGITSMITH_<FIELD>`."""
+    """Each field is read from the host's config, or else from `LOGITSMITH_<FIELD>`. A host may add fields."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
     processors: _Names = ()
-    alias_v1: bool = False  # supply vllm.v1.sample.logits_processor where vLLM has removed it
     backend: Literal["cpu", "portable", "triton"] | None = None
     valkey_url: str | None = None
     valkey_prefix: str | None = None
@@ -38,34 +37,31 @@ class Settings(pydantic.BaseModel):
         return bool(self.valkey_url or self.telemetry_file)
 
     def open_telemetry(self) -> Telemetry | None:
-        return configured(**self.model_dump(exclude={"processors", "alias_v1", "backend"}, exclude_none=True))
+        sink_settings = Settings.model_fields.keys() - {"processors", "backend"}
+        return configured(**self.model_dump(include=sink_settings, exclude_none=True))
 
+    @classmethod
+    def read(cls, given: Any, source: str) -> Self:
+        """`given` is what the host's config holds for us, and `source` is what to call that place in an error."""
+        if not isinstance(given, Mapping):
+            raise ValueError(f"{source} must be an object")
+        found = {name: os.environ.get(_PREFIX + name.upper()) for name in cls.model_fields}
+        # An empty variable counts as unset, but for the key prefix, which may well be empty.
+        variables = {name: value for name, value in found.items() if value or (value == "" and name == "valkey_prefix")}
+        try:
+            return cls.model_validate(variables | dict(given))
+        except pydantic.ValidationError as error:
+            refused = from_validation_error(error)
+            place = source if refused.field in given else f"{_PREFIX}{refused.field}".upper()
+            raise ValueError(f"bad setting in {place}: {refused}") from None
 
-def read_settings(vllm_config: Any) -> Settings:
-    additional = getattr(vllm_config, "additional_config", None)
-    given = additional.get("logitsmith", {}) if isinstance(additional, Mapping) else {}
-    if not isinstance(given, Mapping):
-        raise ValueError("additional_config.logitsmith must be an object")
-    try:
-        return Settings.model_validate(_environment() | dict(given))
-    except pydantic.ValidationError as error:
-        refused = from_validation_error(error)
-        source = "additional_config.logitsmith" if refused.field in given else f"{_PREFIX}{refused.field}".upper()
-        raise ValueError(f"bad setting in {source}: {refused}") from None
-
-
-def misspelt_variables() -> dict[str, str]:
-    """Variables that are nearly settings, and what each resembles. Others with the prefix may be a processor's own."""
-    known = [name.upper() for name in Settings.model_fields]
-    return {
-        name: _PREFIX + close
-        for name in os.environ
-        if name.startswith(_PREFIX) and (rest := name.removeprefix(_PREFIX)) not in known
-        for close in difflib.get_close_matches(rest.upper(), known, n=1, cutoff=0.8)
-    }
-
-
-def _environment() -> dict[str, str]:
-    """An empty variable counts as unset, unless it is the prefix."""
-    found = {name: os.environ.get(_PREFIX + name.upper()) for name in Settings.model_fields}
-    return {name: value for name, value in found.items() if value or (value == "" and name == "valkey_prefix")}
+    @classmethod
+    def misspelt_variables(cls) -> dict[str, str]:
+        """Variables that are nearly settings, and what each resembles. Others with the prefix may be a processor's."""
+        known = [name.upper() for name in cls.model_fields]
+        return {
+            name: _PREFIX + close
+            for name in os.environ
+            if name.startswith(_PREFIX) and (rest := name.removeprefix(_PREFIX)) not in known
+            for close in difflib.get_close_matches(rest.upper(), known, n=1, cutoff=0.8)
+        }

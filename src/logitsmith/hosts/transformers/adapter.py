@@ -1,6 +1,6 @@
 """`LogitsAdapter`: our processors as one item of an ordinary `logits_processor` list."""
 
-import math
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,21 +9,20 @@ import torch
 from numpy.typing import NDArray
 from transformers import LogitsProcessor
 
-from logitsmith.hosts.common import handover as fields
-from logitsmith.hosts.transformers import rows as batch
-from logitsmith.kernels.layout import Stage
+from logitsmith.hosts.common.handover import Handover, changed_fields, choose_handover, hand_over
+from logitsmith.hosts.common.rows import force_tokens, without_placeholders
+from logitsmith.hosts.transformers.prompts import for_each_prompt, shared_seed, unpadded
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.params.sampling import in_stages
 from logitsmith.registry.registry import Registry
 from logitsmith.sampler import Sampler
-from logitsmith.sampler.failures import logger
+
+logger = logging.getLogger("logitsmith")
 
 _LEFT_TO_GENERATE = in_stages("engine", "observe") - {"stop_token_ids", "ignore_eos"}
 # The score of EOS in a row that has failed: the only one left to sample, yet a beam that takes it loses to any other.
-_LAST_RESORT = -1e9
-
-Output = NDArray[np.int64]
+_FAILED_SCORE = -1e9
 
 
 class LogitsAdapter(LogitsProcessor):
@@ -45,89 +44,59 @@ class LogitsAdapter(LogitsProcessor):
     ) -> None:
         self.errors: dict[int, str] = {}
         self._padded = input_ids.cpu().numpy().copy()
-        self._prompts = batch.unpadded(input_ids, attention_mask)
-        self._params = batch.for_each_prompt(sampling_params, len(input_ids))
-        self._tokenizer, self._processors = tokenizer, list(processors)
+        self._prompts = unpadded(input_ids, attention_mask)
+        self._params = for_each_prompt(sampling_params, len(input_ids))
         eos = getattr(tokenizer, "eos_token_id", None)
         self._eos = list(eos_token_ids) if eos_token_ids is not None else [] if eos is None else [eos]
-        registry = Registry(self._processors)
-        self._stages = [_stage(params, registry) for params in self._params]
-        self._seed = batch.shared_seed()
-        self._followers: dict[tuple[int, ...], _Follower] = {}  # by the scores' shape, as an assistant's may differ
+        registry = Registry(processors)
+        for params in self._params:
+            for name in changed_fields(params, _LEFT_TO_GENERATE):
+                raise refusal(name, getattr(params, name), "is left to generate() when a LogitsAdapter is used")
+            registry.resolve(params)  # refuses a bad config now, though there is no sampler until scores give its width
+        self._options = {"tokenizer": tokenizer, "processors": registry, "seed": shared_seed()}
+        # By the scores' shape, since an assistant model's may differ: a sampler, and each prompt's handover.
+        self._samplers: dict[tuple[int, ...], tuple[Sampler, list[Handover]]] = {}
 
     def __call__(self, input_ids: torch.LongTensor, scores: torch.FloatTensor) -> torch.FloatTensor:
-        outputs, follower = self._outputs(input_ids), self._follower(scores)
+        outputs = self._outputs(input_ids)
+        if scores.shape not in self._samplers:
+            self._samplers[scores.shape] = self._new_sampler(scores)
+        sampler, handovers = self._samplers[scores.shape]
         copies, result = len(scores) // len(self._prompts), scores.clone()
-        due: dict[Stage, list[int]] = {}
+        groups: dict[Handover, list[int]] = {}
         for row, output in enumerate(outputs):
-            prompt, choice = divmod(row, copies)
-            params = self._params[prompt]
-            if params.ignore_eos or not np.isin(output, self._eos).any():
-                follower.follow(row, params, self._prompts[prompt], choice, output)
-                due.setdefault(self._stages[prompt], []).append(row)
-        for stage, rows in due.items():
-            values, causes = follower.sampler._export(scores[rows], rows, stage)
-            result[rows] = (values.log() if stage == Stage.FINAL else values).to(scores.dtype)
-            for index, cause in causes.items():
-                follower.forget(rows[index])
-                self._end(result, rows[index], cause)
+            params = self._params[row // copies]
+            if not params.ignore_eos and np.isin(output, self._eos).any():
+                continue  # generate() pads a finished row whatever its scores
+            if self._eos and np.isin(output, params.stop_token_ids).any():
+                force_tokens(result, [row], self._eos[0])  # generate() knows no other way to end a row
+                continue
+            sampler.sync(row, output)
+            groups.setdefault(handovers[row // copies], []).append(row)
+        for handover, rows in groups.items():
+            for row, cause in hand_over(sampler, handover, result, rows, rows).items():
+                self._fail(result, row, cause)
         return result  # type: ignore[return-value]
 
-    def _outputs(self, input_ids: torch.Tensor) -> Output:
+    def _outputs(self, input_ids: torch.Tensor) -> NDArray[np.int64]:
         tokens, (prompts, width) = input_ids.cpu().numpy(), self._padded.shape
         if not np.array_equal(tokens[:, :width], self._padded.repeat(len(tokens) // prompts, axis=0)):
             raise ValueError("this LogitsAdapter was made for other input_ids: make one for each batch of prompts")
-        return tokens[:, width:].copy()
+        return tokens[:, width:]
 
-    def _follower(self, scores: torch.Tensor) -> "_Follower":
-        if scores.shape not in self._followers:
-            options = {"eos_token_ids": self._eos, "tokenizer": self._tokenizer, "processors": self._processors}
-            sampler = Sampler(scores.shape[1], device=scores.device, **options)
-            self._followers[scores.shape] = _Follower(sampler, self._seed)
-        return self._followers[scores.shape]
+    def _new_sampler(self, scores: torch.Tensor) -> tuple[Sampler, list[Handover]]:
+        rows, size = scores.shape
+        sampler = Sampler(size, eos_token_ids=self._eos, device=scores.device, **self._options)
+        for row in range(rows):
+            index, choice = divmod(row, rows // len(self._prompts))
+            prompt = without_placeholders(self._prompts[index], size)
+            sampler.add(row, self._params[index], prompt_ids=prompt, choice=choice)
+        return sampler, [choose_handover(sampler, params) for params in self._params]
 
-    def _end(self, scores: torch.Tensor, row: int, cause: str) -> None:
+    def _fail(self, scores: torch.Tensor, row: int, cause: str) -> None:
         if not self._eos:
             raise RuntimeError(f"row {row} has failed, and there is no EOS token to end it with: {cause}")
         if self.errors.get(row) != cause:
             logger.warning("row %d is forced to EOS: %r", row, cause)
         self.errors[row] = cause
-        scores[row] = -math.inf
-        scores[row, self._eos[0]] = max(_LAST_RESORT, torch.finfo(scores.dtype).min)
-
-
-class _Follower:
-    """A sampler whose sequence for each row is moved to whatever history the row now has."""
-
-    def __init__(self, sampler: Sampler, seed: int) -> None:
-        self.sampler, self._seed = sampler, seed
-        self._outputs: dict[int, Output] = {}
-
-    def follow(self, row: int, params: SamplingParams, prompt: list[int], choice: int, output: Output) -> None:
-        if row not in self._outputs:
-            params = params.replace(seed=self._seed + row) if params.seed in (None, -1) else params
-            self.sampler.add(row, params, prompt_ids=prompt, choice=choice)
-        known = self._outputs.get(row, output[:0])
-        kept = _common_length(known, output)
-        self.sampler.rewind(row, len(known) - kept)
-        failed = self.sampler.commit([row], [output[kept:]])
-        self._outputs[row] = output[:0] if failed else output
-
-    def forget(self, row: int) -> None:
-        """A failure belongs to a history and not to a row, which may next hold another beam or lose its drafts."""
-        self.sampler.remove(row)
-        del self._outputs[row]
-
-
-def _common_length(first: Output, second: Output) -> int:
-    length = min(len(first), len(second))
-    differing = np.flatnonzero(first[:length] != second[:length])
-    return int(differing[0]) if len(differing) else length
-
-
-def _stage(params: SamplingParams, registry: Registry) -> Stage:
-    """How far a row goes. Edited scores keep their scale, which beams compare; shaped ones are log-probabilities."""
-    for name in fields.changed(params, _LEFT_TO_GENERATE):
-        raise refusal(name, getattr(params, name), "is left to generate() when a LogitsAdapter is used")
-    shaped = fields.any_invariant(registry.resolve(params)) or fields.changed(params, fields.SHAPING)
-    return Stage.FINAL if shaped else Stage.EDITED
+        force_tokens(scores, [row], self._eos[0], max(_FAILED_SCORE, torch.finfo(scores.dtype).min))

@@ -9,8 +9,8 @@ import transformers
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from logitsmith.hosts.common.frames import host_frames
-from logitsmith.hosts.transformers import rows as batch
-from logitsmith.hosts.transformers.hooks import Chooser, Row
+from logitsmith.hosts.transformers.hooks import DecodeHooks, Row
+from logitsmith.hosts.transformers.prompts import for_each_prompt, shared_seed, unpadded
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.sampler import Sampler
@@ -52,22 +52,22 @@ def decode(
     model_kwargs.pop("tokenizer", None)
     config = copy.copy(generation_config)
     config.do_sample = False  # the loop then takes the argmax of scores in which only our token is left
-    eos = [] if config._eos_token_tensor is None else config._eos_token_tensor.tolist()
+    eos = [] if config._eos_token_tensor is None else config._eos_token_tensor.tolist()  # noqa: SLF001
 
     def make_sampler(logits: torch.Tensor) -> Sampler:
         options: dict[str, Any] = {"eos_token_ids": eos, "tokenizer": tokenizer, "processors": processors}
-        return Sampler(logits.shape[1], device=logits.device, seed=batch.shared_seed(), **options)
+        return Sampler(logits.shape[1], device=logits.device, seed=shared_seed(), **options)
 
     try:
         _check(given, config, sampler, processors)
         mask = model_kwargs.get("decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask")
-        rows = _rows(sampling_params, batch.unpadded(input_ids, mask), config.num_return_sequences or 1)
+        rows = _rows(sampling_params, unpadded(input_ids, mask), config.num_return_sequences or 1)
         criteria = _criteria(stopping_criteria, rows, given, config, input_ids.shape[1])
-        with Chooser(rows, make_sampler if sampler is None else lambda _: sampler, criteria, config) as chooser:
-            steps = LogitsProcessorList([*_kept(logits_processor, given), chooser.choose])
-            stops = StoppingCriteriaList([*(each for each in criteria if _is_length(each)), chooser.ended])
-            output = model._sample(input_ids, steps, stops, config, **model_kwargs)
-        return chooser.report(output)
+        with DecodeHooks(rows, make_sampler if sampler is None else lambda _: sampler, criteria, config) as hooks:
+            steps = LogitsProcessorList([*_kept_processors(logits_processor, given), hooks.logits_processor])
+            stops = StoppingCriteriaList([*(each for each in criteria if _is_length(each)), hooks.stopping_criterion])
+            output = model._sample(input_ids, steps, stops, config, **model_kwargs)  # noqa: SLF001
+        return hooks.extend_output(output)
     except BaseException:
         if streamer is not None:
             streamer.end()  # or its reader would wait for ever
@@ -97,9 +97,7 @@ def _check(given: dict[str, Any], config: Any, sampler: Sampler | None, processo
 
 
 def _rows(sampling_params: Any, prompts: list[list[int]], copies: int) -> list[Row]:
-    each = batch.for_each_prompt(
-        SamplingParams() if sampling_params is None else sampling_params, len(prompts) // copies
-    )
+    each = for_each_prompt(SamplingParams() if sampling_params is None else sampling_params, len(prompts) // copies)
     for params in each:
         if params.n not in (1, copies):
             raise refusal("n", params.n, f"must equal num_return_sequences ({copies})")
@@ -126,7 +124,7 @@ def _is_length(criterion: Any) -> bool:
     return isinstance(criterion, transformers.MaxLengthCriteria)
 
 
-def _kept(prepared: LogitsProcessorList, given: dict[str, Any]) -> list[Any]:
+def _kept_processors(prepared: LogitsProcessorList, given: dict[str, Any]) -> list[Any]:
     """The call's own processors and constraints, less those that stand for a model's sampling defaults."""
     own = given.get("logits_processor") or ()
     return [each for each in prepared if each in own or type(each).__name__ not in _REPLACED.values()]

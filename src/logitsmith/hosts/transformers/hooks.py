@@ -1,5 +1,6 @@
 """The two hooks that `decode` puts in transformers' loop: one chooses each row's token, the other ends rows."""
 
+import logging
 import math
 import uuid
 from collections.abc import Callable
@@ -8,12 +9,14 @@ from typing import Any, Self
 
 import torch
 
-from logitsmith.contracts import TokenDetail, Vocabulary
-from logitsmith.hosts.stops import completes_a_stop_string
+from logitsmith.contracts import TokenDetail
+from logitsmith.hosts.common.rows import select_rows, without_placeholders
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.sampler import Sampler
-from logitsmith.sampler.failures import logger
+from logitsmith.text.stops import StopChecker
+
+logger = logging.getLogger("logitsmith")
 
 
 @dataclass(slots=True)
@@ -22,24 +25,14 @@ class Row:
     prompt: list[int]
     choice: int
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    output: list[int] = field(default_factory=list)
+    stops: StopChecker = field(init=False)  # set on admission
     details: list[TokenDetail] = field(default_factory=list)
     finish_reason: str | None = None
     error: str | None = None
     telemetry_lost: int | None = None  # records, if the row is logged
 
-    def take(self, token: int, vocabulary: Vocabulary) -> None:
-        self.output.append(token)
-        stops = token in self.params.stop_token_ids or (
-            token in vocabulary.eos_token_ids and not self.params.ignore_eos
-        )
-        if stops or completes_a_stop_string(self.output, self.params, vocabulary.decode):
-            self.finish_reason = "stop"
-        elif len(self.output) == self.params.max_tokens:
-            self.finish_reason = "length"
 
-
-class Chooser:
+class DecodeHooks:
     """Holds one `generate()` call's rows in a sampler, for as long as its `with` block lasts."""
 
     def __init__(
@@ -47,7 +40,8 @@ class Chooser:
     ) -> None:
         self._rows, self._make_sampler, self._criteria = rows, make_sampler, criteria
         self._sampler: Sampler | None = None  # made at the first step, since only the logits tell their width
-        self._pad = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
+        pad = config._pad_token_tensor  # noqa: SLF001
+        self._pad = 0 if pad is None else int(pad)
         self._reports = bool(config.return_dict_in_generate)
         self._keeps_logits = bool(self._reports and config.output_logits)
         self._scores: list[torch.Tensor] | None = [] if self._reports and config.output_scores else None
@@ -62,7 +56,7 @@ class Chooser:
                 if receipt is not None and receipt.wait():
                     row.telemetry_lost = receipt.lost
 
-    def choose(self, input_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    def logits_processor(self, input_ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         """Scores in which only the chosen token is left, or the padding token in a row that has ended."""
         live = [index for index, row in enumerate(self._rows) if row.finish_reason is None]
         tokens = [self._pad] * len(logits)
@@ -71,7 +65,7 @@ class Chooser:
         scores = torch.empty_like(logits) if self._keeps_logits else logits
         return scores.fill_(-math.inf).scatter_(1, torch.tensor(tokens, device=logits.device)[:, None], 0.0)
 
-    def ended(self, input_ids: torch.Tensor, scores: Any, **options: Any) -> torch.Tensor:
+    def stopping_criterion(self, input_ids: torch.Tensor, scores: Any, **options: Any) -> torch.Tensor:
         limit = self._criteria.max_length
         reason = "length" if limit is not None and input_ids.shape[1] >= limit else "stop"
         scores = scores if self._scores is None else tuple(self._scores)
@@ -79,7 +73,7 @@ class Chooser:
             row.finish_reason = row.finish_reason or (reason if stopped else None)
         return torch.tensor([row.finish_reason is not None for row in self._rows], device=input_ids.device)
 
-    def report(self, output: Any) -> Any:
+    def extend_output(self, output: Any) -> Any:
         if self._reports:
             if self._scores is not None:
                 output.scores = tuple(self._scores[: len(output.scores)])
@@ -92,7 +86,7 @@ class Chooser:
     def _step(self, logits: torch.Tensor, live: list[int]) -> list[int]:
         sampler = self._admit(logits) if self._sampler is None else self._sampler
         rows = [self._rows[index] for index in live]
-        ids, given = [row.id for row in rows], logits if len(live) == len(logits) else logits[live]
+        ids, given = [row.id for row in rows], select_rows(logits, live, logits.shape[1])
         if self._scores is not None:
             self._scores.append(torch.zeros_like(logits))
             self._scores[-1][live] = sampler.probabilities(given, ids).log()
@@ -100,10 +94,12 @@ class Chooser:
         tokens = step.token_ids.tolist()
         for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):
             if token < 0:
-                row.finish_reason, row.error, tokens[index] = "error", step.errors[row.id], self._pad
+                row.finish_reason, row.error, tokens[index] = "error", step.row_errors[index], self._pad
                 logger.warning("row %d has failed, and is padded from here on: %r", live[index], row.error)
                 continue
-            row.take(token, sampler.vocabulary)
+            row.stops.push(token)
+            if row.stops.has_stopped or row.stops.length == row.params.max_tokens:
+                row.finish_reason = "stop" if row.stops.has_stopped else "length"
             if self._reports:
                 row.details.append(step.detail(index))
         return tokens
@@ -113,6 +109,7 @@ class Chooser:
         for row in self._rows:
             if row.params.stop and sampler.vocabulary.tokenizer is None:
                 raise refusal("stop", row.params.stop, "needs generate(tokenizer=...)")
-            prompt = [token for token in row.prompt if token < sampler.vocabulary.size]  # not an image's placeholders
+            prompt = without_placeholders(row.prompt, sampler.vocabulary.size)
+            row.stops = StopChecker(row.params, sampler.vocabulary)
             sampler.add(row.id, row.params, prompt_ids=prompt, choice=row.choice)
         return sampler

@@ -2,10 +2,21 @@
 
 import copy
 import importlib
+from collections.abc import Mapping
 from typing import Any
 
 from logitsmith.hosts.common.settings import Settings
 from logitsmith.hosts.vllm.v1_plug_ins import optional_module
+
+
+class VllmSettings(Settings):
+    alias_v1: bool = False  # supply vllm.v1.sample.logits_processor where vLLM has removed it
+
+
+def read_settings(vllm_config: Any) -> VllmSettings:
+    additional = getattr(vllm_config, "additional_config", None)
+    given = additional.get("logitsmith", {}) if isinstance(additional, Mapping) else {}
+    return VllmSettings.read(given, "additional_config.logitsmith")
 
 
 def vocab_size(vllm_config: Any) -> int:
@@ -18,7 +29,7 @@ def vocabulary_options(vllm_config: Any) -> dict[str, Any]:
 
 
 def _tokenizer(vllm_config: Any) -> Any:
-    """vLLM's tokenizer if it is one of transformers'. A copy, since vLLM's threads change the truncation of theirs."""
+    """vLLM's tokenizer if it is one of transformers'. A copy, since vLLM's threads change its truncation."""
     module = optional_module("vllm.tokenizers") or importlib.import_module("vllm.transformers_utils.tokenizer")
     loaded = module.cached_tokenizer_from_config(vllm_config.model_config)
     return copy.deepcopy(loaded) if hasattr(loaded, "backend_tokenizer") else None
@@ -30,10 +41,11 @@ def _eos_token_ids(vllm_config: Any, tokenizer: Any) -> list[int]:
     return [token for token in found if token is not None and 0 <= token < vocab_size(vllm_config)]
 
 
-def stream_name(vllm_config: Any) -> str:
-    """Names the seeds of unseeded requests: the same on all ranks of one replica, and unlike other replicas'."""
+def replica_name(vllm_config: Any) -> str:
+    """Seeds the requests that have no seed. It is the same on ranks that sample the same rows, and on no others."""
     parallel = vllm_config.parallel_config
-    return f"{vllm_config.model_config.seed}/{getattr(parallel, 'data_parallel_index', parallel.data_parallel_rank)}"
+    name = f"{vllm_config.model_config.seed}/{getattr(parallel, 'data_parallel_index', parallel.data_parallel_rank)}"
+    return f"{name}/{parallel.rank}" if _shards_sampling(vllm_config) else name
 
 
 def writes_telemetry(vllm_config: Any) -> bool:

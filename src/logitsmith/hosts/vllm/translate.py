@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from logitsmith.hosts.common.settings import Settings
-from logitsmith.hosts.vllm import v1_plug_ins as legacy
+from logitsmith.hosts.common.handover import PENALTIES
+from logitsmith.hosts.vllm import v1_plug_ins
+from logitsmith.hosts.vllm.config import VllmSettings
 from logitsmith.params import InvalidRequest, SamplingParams, limits
 from logitsmith.params.errors import one_line, refusal
 from logitsmith.params.sampling import NESTED_KEY, in_stages, nested_fields
@@ -12,8 +13,9 @@ from logitsmith.telemetry import target
 
 # Fields that mean the same in vLLM, in the order of its pipeline.
 _MASKS = ("allowed_token_ids", "logit_bias", "min_tokens")
-PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 _DRAW = ("temperature", "min_p", "top_k", "top_p", "seed")
+# What vLLM still applies after it has called a logits processor, in each of its two interfaces.
+AFTER_V1_PLUG_INS, AFTER_V2_PLUG_INS = (*PENALTIES, *_DRAW), _DRAW
 
 _APPLIED_BY_VLLM = {
     *(*_MASKS, *PENALTIES, *_DRAW, *in_stages("engine")),
@@ -32,97 +34,106 @@ _DRAWN_BY_VLLM = ("thinking_token_budget", "trace_decode_token_ids")
 class Translator:
     """Knows an operator's processors, and so which of a request's arguments are ours."""
 
-    def __init__(self, settings: Settings, obstacle_to_telemetry: str | None = None) -> None:
+    def __init__(self, settings: VllmSettings, obstacle_to_telemetry: str | None = None) -> None:
         self._has_sink, self._obstacle_to_telemetry = settings.has_sink, obstacle_to_telemetry
         if settings.alias_v1:
-            legacy.install_alias()
-        self.entries = [(entry, legacy.load_plug_in(entry)) for entry in settings.processors]
+            v1_plug_ins.install_alias()
+        # Each of the operator's processors, with its class if it is a plug-in written for vLLM's V1 interface.
+        self.entries = [(entry, v1_plug_ins.load_plug_in(entry)) for entry in settings.processors]
         self.plug_ins = [plug_in for _, plug_in in self.entries if plug_in]
         self.registry = Registry(entry for entry, plug_in in self.entries if not plug_in)
         self.sees_batches = bool(self.plug_ins or self.registry.batch_processors)
         self._for_everyone = self.sees_batches or any(each.always for each in self.registry.by_name.values())
 
-    def is_used_by(self, theirs: Any) -> bool:
-        return self.is_steering(theirs) or self._asks_for_a_log(theirs)
+    def is_used_by(self, vllm_params: Any) -> bool:
+        return self.changes_tokens(vllm_params) or self._asks_for_a_log(vllm_params)
 
-    def is_steering(self, theirs: Any) -> bool:
-        """Whether we have a say in the request's tokens, and do not only log them."""
-        return self._for_everyone or any(key == NESTED_KEY or key in self.registry.by_name for key in _extra(theirs))
+    def changes_tokens(self, vllm_params: Any) -> bool:
+        """Whether a processor or field of ours acts on the request, as opposed to its only being logged."""
+        return self._for_everyone or any(
+            key == NESTED_KEY or key in self.registry.by_name for key in _extra(vllm_params)
+        )
 
-    def for_processors(self, theirs: Any, *, before_penalties: bool) -> SamplingParams:
-        """Our own fields, and those of vLLM's that have yet to act when a plug-in is called."""
-        own = _own_fields(theirs, dict.fromkeys(_WORKER_ONLY, "needs --worker-cls logitsmith.hosts.vllm.Worker"))
-        return self._params(theirs, own, (*_DRAW, *PENALTIES) if before_penalties else _DRAW)
+    def for_processors(self, vllm_params: Any, host_fields: tuple[str, ...] = AFTER_V2_PLUG_INS) -> SamplingParams:
+        """Our own fields, and the `host_fields`, which vLLM has yet to apply when it calls a plug-in."""
+        own = _own_fields(vllm_params, dict.fromkeys(_WORKER_ONLY, "needs --worker-cls logitsmith.hosts.vllm.Worker"))
+        return self._params(vllm_params, own, host_fields)
 
-    def for_worker(self, theirs: Any, vocab_size: int) -> SamplingParams:
+    def for_worker(self, vllm_params: Any, vocab_size: int) -> SamplingParams:
         """Everything that bears on the token."""
-        if (name := drawn_by_vllm(theirs)) and self.is_used_by(theirs):
+        if (name := drawn_by_vllm(vllm_params)) and self.is_used_by(vllm_params):
             raise refusal(
-                name, getattr(theirs, name), "needs vLLM's own sampler, so logitsmith's options cannot join it"
+                name, getattr(vllm_params, name), "needs vLLM's own sampler, so logitsmith's options cannot join it"
             )
-        own = _own_fields(theirs, {}) | {
-            "bad_words_ids": theirs.bad_words_token_ids or (),
-            "stop_token_ids": [token for token in theirs.all_stop_token_ids if 0 <= token < vocab_size],
-            "logprobs": None if scored_by_vllm(theirs) else theirs.logprobs,
+        own = _own_fields(vllm_params, {}) | {
+            "bad_words_ids": vllm_params.bad_words_token_ids or (),
+            "stop_token_ids": [token for token in vllm_params.all_stop_token_ids if 0 <= token < vocab_size],
+            "logprobs": None if scored_by_vllm(vllm_params) else vllm_params.logprobs,
         }
-        params = self._params(theirs, own, (*_MASKS, *PENALTIES, *_DRAW))
-        if extra_words := nested_fields(theirs.extra_args).get("bad_words_ids"):
+        params = self._params(vllm_params, own, (*_MASKS, *PENALTIES, *_DRAW))
+        if extra_words := nested_fields(vllm_params.extra_args).get("bad_words_ids"):
             extra_words = SamplingParams(bad_words_ids=extra_words).bad_words_ids
             params = params.replace(bad_words_ids=params.bad_words_ids + extra_words)
         return params
 
-    def _params(self, theirs: Any, own: dict[str, Any], shared: tuple[str, ...]) -> SamplingParams:
+    def _params(self, vllm_params: Any, own: dict[str, Any], shared: tuple[str, ...]) -> SamplingParams:
         for plug_in in self.plug_ins:
             try:
-                getattr(plug_in, "validate_params", lambda _: None)(theirs)
+                getattr(plug_in, "validate_params", lambda _: None)(vllm_params)
             except Exception as error:
                 raise InvalidRequest(f"{plug_in.__name__}: {one_line(error)}", "extra_args") from error
-        given = {name: getattr(theirs, name) for name in shared}
-        return SamplingParams(**own, **given, extra_args=self._arguments(theirs) | self._log_keys(theirs) or None)
+        given = {name: getattr(vllm_params, name) for name in shared}
+        given["extra_args"] = self._arguments(vllm_params) | self._log_keys(vllm_params) or None
+        if self.plug_ins:
+            return v1_plug_ins.WithVllmParams(**own, **given, vllm_params=vllm_params)
+        return SamplingParams(**own, **given)
 
-    def _arguments(self, theirs: Any) -> dict[str, Any]:
+    def _arguments(self, vllm_params: Any) -> dict[str, Any]:
         """Keys that are not ours may hold any Python object, so they are kept only for installed batch processors."""
         if self.registry.batch_processors:
-            return {key: value for key, value in _extra(theirs).items() if key not in (NESTED_KEY, *target.KEYS)}
-        return {key: value for key, value in _extra(theirs).items() if key in self.registry.by_name}
+            return {key: value for key, value in _extra(vllm_params).items() if key not in (NESTED_KEY, *target.KEYS)}
+        return {key: value for key, value in _extra(vllm_params).items() if key in self.registry.by_name}
 
-    def _asks_for_a_log(self, theirs: Any) -> bool:
+    def _asks_for_a_log(self, vllm_params: Any) -> bool:
         """With no sink, a bare `req_id` is taken to be for someone else, as are all the keys beside a V1 plug-in."""
-        given = _extra(theirs)
+        given = _extra(vllm_params)
         flagged = not self.plug_ins and any(given.get(flag) == 1 for flag in target.FLAGS)
         return given.get("req_id") is not None and (self._has_sink or flagged)
 
-    def _log_keys(self, theirs: Any) -> dict[str, Any]:
-        if not self._asks_for_a_log(theirs):
+    def _log_keys(self, vllm_params: Any) -> dict[str, Any]:
+        if not self._asks_for_a_log(vllm_params):
             return {}
-        keys = {key: value for key, value in _extra(theirs).items() if key in target.KEYS}
+        keys = {key: value for key, value in _extra(vllm_params).items() if key in target.KEYS}
         target.target_of(keys)
         obstacles = {
             "needs a server with LOGITSMITH_VALKEY_URL or LOGITSMITH_TELEMETRY_FILE": not self._has_sink,
             f"cannot be logged under {self._obstacle_to_telemetry}": self._obstacle_to_telemetry,
-            "needs n=1 in vLLM, whose choices would share the key": theirs.n > 1,
+            "needs n=1 in vLLM, whose choices would share the key": vllm_params.n > 1,
         }
         if reason := next((reason for reason, found in obstacles.items() if found), None):
             raise refusal("extra_args.req_id", keys["req_id"], reason)
         return keys
 
 
-def _extra(theirs: Any) -> dict[str, Any]:
-    return theirs.extra_args or {}
+def _extra(vllm_params: Any) -> dict[str, Any]:
+    return vllm_params.extra_args or {}
 
 
-def drawn_by_vllm(theirs: Any) -> str | None:
+def drawn_by_vllm(vllm_params: Any) -> str | None:
     """The field, if any, for which `Worker` leaves this request's draw to vLLM's sampler."""
-    return next((name for name in _DRAWN_BY_VLLM if getattr(theirs, name, None) is not None), None)
+    return next((name for name in _DRAWN_BY_VLLM if getattr(vllm_params, name, None) is not None), None)
 
 
-def scored_by_vllm(theirs: Any) -> bool:
+def scored_by_vllm(vllm_params: Any) -> bool:
     """Whether the request wants logprobs in a form that only vLLM's sampler gives."""
-    return bool(getattr(theirs, "logprob_token_ids", None)) or not 0 <= (theirs.logprobs or 0) <= limits.MAX_LOGPROBS
+    return (
+        bool(getattr(vllm_params, "logprob_token_ids", None))
+        or not 0 <= (vllm_params.logprobs or 0) <= limits.MAX_LOGPROBS
+    )
 
 
-def _own_fields(theirs: Any, also_refused: dict[str, str]) -> dict[str, Any]:
-    own = nested_fields(theirs.extra_args)
+def _own_fields(vllm_params: Any, also_refused: dict[str, str]) -> dict[str, Any]:
+    own = nested_fields(vllm_params.extra_args)
     for name, value in own.items():
         reason = "is applied by vLLM, so set vLLM's own parameter" if name in _APPLIED_BY_VLLM else None
         if reason := reason or _UNAVAILABLE.get(name) or also_refused.get(name):

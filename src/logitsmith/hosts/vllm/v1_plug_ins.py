@@ -2,10 +2,10 @@
 
 import importlib
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import pydantic
 import torch
 
 from logitsmith import batch
@@ -13,6 +13,12 @@ from logitsmith.params import SamplingParams
 from logitsmith.registry import loading
 
 V1_MODULE = "vllm.v1.sample.logits_processor"
+
+
+class WithVllmParams(SamplingParams):
+    """Our parameters, carrying vLLM's own for the plug-ins that expect those."""
+
+    vllm_params: Any = pydantic.Field(None, exclude=True)
 
 
 def optional_module(name: str) -> ModuleType | None:
@@ -43,20 +49,18 @@ def load_plug_in(entry: Any) -> type | None:
             entry = loading.find(entry)
         except (Exception, SystemExit) as error:
             is_removed = isinstance(error, ModuleNotFoundError) and error.name == V1_MODULE
-            hint = "; set LOGITSMITH_ALIAS_V1=1 to supply it" * is_removed
+            hint = "; set LOGITSMITH_ALIAS_V1=1 to supply it" if is_removed else ""
             raise ValueError(f"cannot load the processor {entry!r}: {type(error).__name__}: {error}{hint}") from error
     return entry if isinstance(entry, type) and hasattr(entry, "update_state") else None
 
 
-def hosted(
-    name: str, build: Callable[[torch.device, bool], Any], original: Callable[[SamplingParams], Any]
-) -> type[batch.BatchProcessor]:
-    """A plug-in as the sampler can drive it. It is still given vLLM's own parameters and update types."""
+def as_batch_processor(plug_in: type, vllm_config: Any) -> type[batch.BatchProcessor]:
+    """A plug-in as the sampler can drive it. It is still given vLLM's own config, parameters and update types."""
     types: Any = optional_module(V1_MODULE) or batch
 
-    class Hosted(batch.BatchProcessor):
+    class Wrapper(batch.BatchProcessor):
         def __init__(self, config: Any, device: torch.device, is_pin_memory: bool) -> None:
-            self._inner = build(device, is_pin_memory)
+            self._inner = plug_in(vllm_config, device, is_pin_memory)
 
         def is_argmax_invariant(self) -> bool:
             return bool(self._inner.is_argmax_invariant())
@@ -65,11 +69,19 @@ def hosted(
             self._inner.update_state(batch_update and restated(batch_update))
 
         def apply(self, logits: torch.Tensor) -> torch.Tensor:
-            return self._inner.apply(logits)  # type: ignore[no-any-return]
+            # Slicing makes a lazy tensor real, for a plug-in that hands it to kernels of its own.
+            return self._inner.apply(logits[:])  # type: ignore[no-any-return]
 
     def restated(update: batch.BatchUpdate) -> Any:
-        added = [(row, original(params), prompt, output) for row, params, prompt, output in update.added]
+        added = [(row, _vllm_params(params), prompt, output) for row, params, prompt, output in update.added]
         moved = [(source, target, types.MoveDirectionality[way.name]) for source, target, way in update.moved]
         return types.BatchUpdate(batch_size=update.batch_size, removed=update.removed, added=added, moved=moved)
 
-    return type(name, (Hosted,), {})
+    return type(plug_in.__name__, (Wrapper,), {})
+
+
+def _vllm_params(params: SamplingParams) -> Any:
+    """The sampler shows a request that has failed as a plain one, which carries no parameters of vLLM's."""
+    if isinstance(params, WithVllmParams):
+        return params.vllm_params
+    return importlib.import_module("vllm").SamplingParams()

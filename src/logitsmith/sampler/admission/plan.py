@@ -13,12 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitsmith.contracts import Vocabulary
+from logitsmith.contracts.vocabulary import known_tokens
 from logitsmith.kernels import bitmask
 from logitsmith.kernels.layout import ENTRY, EXEMPT, NONE, SLOT, STOPS, Mode
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
+from logitsmith.processors.field_processor import BatchingProcessor
 from logitsmith.processors.phrases.bad_words import BadWords, Endings
 from logitsmith.registry.registry import Use
+from logitsmith.sampler.arguments import token_array
+from logitsmith.sampler.observers.explained import Explained
+from logitsmith.telemetry.target import Target
 
 _TOKEN_FIELDS = (
     "allowed_token_ids",
@@ -27,7 +32,6 @@ _TOKEN_FIELDS = (
     "penalty_exempt_ids",
     "no_repeat_ngram_exempt_ids",
 )
-_SHORT = 4096
 _NO_ENTRIES = np.zeros(0, ENTRY)
 _SLOT_NAMES = SLOT.names or ()
 _SLOT_VALUES = operator.itemgetter(*_SLOT_NAMES)
@@ -39,16 +43,29 @@ _BLANK_SLOT = dict.fromkeys(_SLOT_NAMES, 0)
 class Plan:
     """All that sequences with the same parameters share."""
 
+    vocabulary: Vocabulary
     settings: NDArray[np.void]  # one SLOT record
     entries: NDArray[np.void]  # ENTRY records, with no token tallied yet
     mask: bitmask.Mask | None  # allowed_token_ids, less the ids that the tokenizer lacks
     bans: dict[int, str]  # each token that is always banned, and the field that bans it
     stops: frozenset[int]  # what min_tokens masks
-    uses: list[Use]
+    logprobs: int  # how many of the likeliest tokens are reported, or NONE
+    penalty_window: int  # how many recent tokens the penalties count; 0 if they count all, or there are none
+    log_target: Target | None  # where telemetry goes, if the request is logged
+    is_explained: bool
+    has_batching_processor: bool
+    uses: list[Use]  # each processor that is on, with its config
     prepared: dict[int, Future[Any]] = field(default_factory=dict)  # by index in `uses`
 
+    def entries_after(self, prompt: "array[int]", output: "array[int]") -> NDArray[np.void]:
+        """`entries`, with the tokens that the penalties count tallied in."""
+        if not self.settings["penalised"]:
+            return self.entries
+        tokens = np.frombuffer(prompt + output, np.int32)[-self.penalty_window :]
+        return _tallied(self.entries, tokens, min(len(output), len(tokens)))
 
-def make_plan(params: SamplingParams, vocabulary: Vocabulary, uses: list[Use]) -> Plan:
+
+def make_plan(params: SamplingParams, vocabulary: Vocabulary, uses: list[Use], log_target: Target | None) -> Plan:
     for name in _TOKEN_FIELDS:
         if given := getattr(params, name):
             token_array(list(given), vocabulary.size, name)
@@ -57,38 +74,24 @@ def make_plan(params: SamplingParams, vocabulary: Vocabulary, uses: list[Use]) -
     if len(bans) < len(words):
         uses = [Use(BadWords, Endings(word for word in words if len(word) > 1)), *uses]
     stops = frozenset((*vocabulary.eos_token_ids, *params.stop_token_ids) if params.min_tokens else ())
-    mask = _mask(params, vocabulary, bans)
-    return Plan(_settings(params, vocabulary.size), _entries(params, bans, stops), mask, bans, stops, uses)
+    settings = _settings(params, vocabulary.size, stats=params.stats or log_target is not None)
+    return Plan(
+        vocabulary=vocabulary,
+        settings=settings,
+        entries=_entries(params, bans, stops),
+        mask=_mask(params, vocabulary, bans),
+        bans=bans,
+        stops=stops,
+        logprobs=int(settings["logprobs"]),
+        penalty_window=max(params.penalty_last_n, 0) if settings["penalised"] else 0,
+        log_target=log_target,
+        is_explained=isinstance(params, Explained),
+        has_batching_processor=any(issubclass(use.processor, BatchingProcessor) for use in uses),
+        uses=uses,
+    )
 
 
-def token_array(token_ids: Any, vocab_size: int, name: str) -> "array[int]":
-    """Token ids in any ordinary form as an array, or a refusal that names the field."""
-    if type(token_ids) in (list, tuple) and (packed := _packed(token_ids, vocab_size)) is not None:
-        return packed
-    allowed = f"must be token ids from 0 to {vocab_size - 1}"
-    try:
-        ids = np.asarray(token_ids.cpu() if hasattr(token_ids, "cpu") else token_ids)
-    except ValueError:
-        raise refusal(name, token_ids, allowed) from None
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise refusal(name, token_ids, allowed)
-    if ids.size and not (ids.min() >= 0 and ids.max() < vocab_size):
-        raise refusal(name, int(ids[(ids < 0) | (ids >= vocab_size)][0]), allowed)
-    return array("i", ids.astype(np.int32).tobytes())
-
-
-def _packed(token_ids: Any, vocab_size: int) -> "array[int] | None":
-    """A short list of good ids, which Python converts before NumPy could start."""
-    if len(token_ids) > _SHORT or (token_ids and type(token_ids[0]) is not int):
-        return None
-    try:
-        ids = array("I", token_ids)
-    except (OverflowError, TypeError):
-        return None
-    return array("i", ids.tobytes()) if max(token_ids, default=0) < vocab_size else None
-
-
-def tallied(entries: NDArray[np.void], tokens: NDArray[np.int32], outputs: int) -> NDArray[np.void]:
+def _tallied(entries: NDArray[np.void], tokens: NDArray[np.int32], outputs: int) -> NDArray[np.void]:
     """`entries` with `tokens` counted in, of which the last `outputs` are output."""
     distinct, where = np.unique(np.concatenate([entries["token"], tokens]), return_inverse=True)
     merged = np.zeros(len(distinct), ENTRY)
@@ -104,12 +107,13 @@ def tallied(entries: NDArray[np.void], tokens: NDArray[np.int32], outputs: int) 
     return merged
 
 
-def _settings(params: SamplingParams, vocab_size: int) -> NDArray[np.void]:
+def _settings(params: SamplingParams, vocab_size: int, *, stats: bool) -> NDArray[np.void]:
     penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
     discourages = params.repetition_penalty >= 1 and params.frequency_penalty >= 0 and params.presence_penalty >= 0
     values = {
         **_BLANK_SLOT,
         **vars(params),
+        "stats": stats,
         "penalised": penalties != (1, 0, 0) and params.penalty_last_n != 0,
         "lift": max([0.0, *(params.logit_bias or {}).values()]) if discourages else math.inf,
         "top_k": params.top_k if 0 < params.top_k < vocab_size else 0,
@@ -159,13 +163,15 @@ def _mask(params: SamplingParams, vocabulary: Vocabulary, bans: dict[int, str]) 
     if params.allowed_token_ids is not None:
         allowed[:] = False
         allowed[list(params.allowed_token_ids)] = True
-    if vocabulary._known is not None:
-        allowed &= vocabulary._known
+    if (known := known_tokens(vocabulary)) is not None:
+        allowed &= known
     mask = None if params.allowed_token_ids is None else bitmask.pack(allowed)
     if not allowed.any():
         raise refusal("allowed_token_ids", params.allowed_token_ids, "must hold a token that the tokenizer has")
     allowed[list(bans)] = False
     if not allowed.any():
-        sources = ["allowed_token_ids"] * (mask is not None) + sorted(set(bans.values()))
+        sources = sorted(set(bans.values()))
+        if mask is not None:
+            sources.insert(0, "allowed_token_ids")
         raise InvalidRequest(f"{' and '.join(sources)}: must leave at least one token, but none is left", sources[0])
     return mask

@@ -30,7 +30,7 @@ class _Job:
     deadline: float
     future: Future[Any] = field(default_factory=Future)
     running: bool = False
-    late: bool = False
+    late: bool = False  # past its deadline: its request has been refused, though the work may still run
 
 
 class Preparer:
@@ -62,17 +62,17 @@ class Preparer:
                 job.future.set_exception(refusal_by(use.processor, full))
             else:
                 job = self._jobs.setdefault(key, job)
-                self._staff()
+                self._start_threads()
         return job.future
 
-    def _staff(self) -> None:
+    def _start_threads(self) -> None:
         """Start the threads that the jobs need; each ends when it has nothing to do."""
         late = sum(job.late for job in self._jobs.values())
         while self._workers < min(WORKERS + late, MAX_THREADS, len(self._jobs)):
             _spawn(self._work)
             self._workers += 1
         if not self._watching:
-            _spawn(self._watch)
+            _spawn(self._watch_deadlines)
             self._watching = True
 
     def _work(self) -> None:
@@ -88,7 +88,7 @@ class Preparer:
                 if not failure and isinstance(job.key, tuple):  # a late result too, which serves a retry
                     self._keep(job.key, result, size)
                 self._changed.notify()
-            _settle(job.future, result, failure)
+            _complete(job.future, result, failure)
 
     def _next_job(self) -> _Job | None:
         with self._changed:
@@ -106,10 +106,10 @@ class Preparer:
         while len(self._cache) > CACHE_SIZE or sum(size for _, size in self._cache.values()) > CACHE_BYTES:
             self._cache.popitem(last=False)
 
-    def _watch(self) -> None:
+    def _watch_deadlines(self) -> None:
         while job := self._next_late_job():
             late = TimeoutError(f"preparation took longer than the limit of {self._seconds:g} s")
-            _settle(job.future, None, refusal_by(job.use.processor, late))
+            _complete(job.future, None, refusal_by(job.use.processor, late))
 
     def _next_late_job(self) -> _Job | None:
         """Wait until a job misses its deadline, or none is left that could."""
@@ -119,7 +119,7 @@ class Preparer:
                     job.late = True
                     if not job.running:
                         del self._jobs[job.key]
-                    self._staff()
+                    self._start_threads()
                     return job
                 self._changed.wait(left)
             self._watching = False
@@ -149,7 +149,7 @@ def when_all(futures: Sequence[Future[Any]]) -> Future[None]:
     def check(done: Future[Any]) -> None:
         if has_failed(done) or all(future.done() for future in futures):
             errors = [future.exception() for future in futures if has_failed(future)]
-            _settle(combined, None, errors[0] if errors else None)
+            _complete(combined, None, errors[0] if errors else None)
 
     if not futures:
         combined.set_result(None)
@@ -158,6 +158,6 @@ def when_all(futures: Sequence[Future[Any]]) -> Future[None]:
     return combined
 
 
-def _settle(future: Future[Any], result: Any, error: BaseException | None) -> None:
+def _complete(future: Future[Any], result: Any, error: BaseException | None) -> None:
     with contextlib.suppress(InvalidStateError):  # the work and its deadline race, and the first wins
         future.set_exception(error) if error else future.set_result(result)

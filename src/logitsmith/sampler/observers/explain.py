@@ -1,12 +1,11 @@
 """Explain: what each stage of a step did to the candidates. Everything here, the data's shape included, is private.
 
-A request asks for it by coming as `Explained` parameters, and finds it in its tokens' notes under `NOTE`. The token is
-drawn first, as ever; the row is then replayed on the host.
+The token is drawn first, as in any step. The row is then replayed on the host, one stage at a time.
 """
 
 import codecs
 from itertools import pairwise
-from typing import NamedTuple, Self, TypedDict
+from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -15,23 +14,14 @@ from logitsmith.kernels.backend import Outcome
 from logitsmith.kernels.layout import NONE
 from logitsmith.kernels.portable import Trace
 from logitsmith.kernels.state import State
-from logitsmith.params import SamplingParams
+from logitsmith.sampler.observers.explained import NOTE
 from logitsmith.sampler.observers.replay import Replay
-from logitsmith.sampler.pipeline.inputs import Gathered
+from logitsmith.sampler.pipeline.inputs import StepInputs
 from logitsmith.sampler.sequence import Sequence
 
-NOTE = ":explain"  # no processor can have this name
 LIKELIEST = 5  # candidates taken from the model's distribution, and from the one drawn from
 # A dense processor is given another back end's logits, which differ from the replay's in the last bits.
 _ROUNDING = 1e-5
-
-
-class Explained(SamplingParams):
-    """The same parameters, for a request whose steps are explained."""
-
-    @classmethod
-    def of(cls, params: SamplingParams) -> Self:
-        return cls(**{name: getattr(params, name) for name in params.model_fields_set})
 
 
 class Candidate(TypedDict):
@@ -58,22 +48,23 @@ class Explanation(TypedDict):
     stages: list[StageReport]  # "model" first; the last is the distribution drawn from
 
 
-def watch(gathered: Gathered) -> None:
-    """Before the processors run: have the dense ones' results kept for the rows that are explained."""
-    gathered.watched = {row: [] for row, each in enumerate(gathered.sequences) if isinstance(each.params, Explained)}
+def select_rows(inputs: StepInputs) -> None:
+    """Before the processors run: mark the rows for which the dense processors' results must be kept."""
+    for row in inputs.layout.python_rows:
+        if inputs.layout.sequences[row].plan.is_explained:
+            inputs.explained[row] = []
 
 
-@torch.no_grad()
-def report(logits: Tensor, state: State, gathered: Gathered, outcome: Outcome) -> None:
-    """After the draw and before its commit: leave a note for each watched row that has a token."""
-    for row in gathered.watched:
+def add_notes(logits: Tensor, state: State, inputs: StepInputs, outcome: Outcome) -> None:
+    """After the draw and before its commit: leave a note for each marked row that has a token."""
+    for row in inputs.explained:
         if (token := int(outcome.tokens[row])) != NONE:
-            snapshots = _snapshots(Replay(logits, state, gathered, row))
-            gathered.notes.setdefault(row, {})[NOTE] = _explanation(snapshots, token, gathered.sequences[row])
-    gathered.watched = {}  # a Step keeps its Gathered
+            with torch.no_grad():
+                stages = _replay_stages(Replay(logits, state, inputs, row))
+            inputs.notes.setdefault(row, {})[NOTE] = _explanation(stages, token, inputs.layout.sequences[row])
 
 
-class _Snapshot(NamedTuple):
+class _AfterStage(NamedTuple):
     """The whole vocabulary after one stage."""
 
     name: str
@@ -84,37 +75,35 @@ class _Snapshot(NamedTuple):
     temperature: float | None
 
 
-def _snapshots(replay: Replay) -> list[_Snapshot]:
-    model = _snapshot("model", replay.trace.logits, replay.trace)
-    return [model, *(_snapshot(name, given, replay.trace) for name, given in replay)]
+def _replay_stages(replay: Replay) -> list[_AfterStage]:
+    model = _after_stage("model", replay.trace.logits, replay.trace)
+    return [model, *(_after_stage(name, given, replay.trace) for name, given in replay)]
 
 
-def _snapshot(name: str, given: Tensor, trace: Trace) -> _Snapshot:
+def _after_stage(name: str, given: Tensor, trace: Trace) -> _AfterStage:
     logits = trace.logits
     alive = ~logits.isneginf()
     moved = alive & given.isfinite() & ~logits.isclose(given, _ROUNDING, _ROUNDING)
     shifts = (logits.double() - given).where(moved, 0.0)
     temperature = trace.temperature if name in ("temperature", "dynatemp") else None
-    return _Snapshot(name, trace.probabilities(), alive, given.isfinite() & ~alive, shifts, temperature)
+    return _AfterStage(name, trace.probabilities(), alive, given.isfinite() & ~alive, shifts, temperature)
 
 
-def _explanation(snapshots: list[_Snapshot], token: int, sequence: Sequence) -> Explanation:
-    model = snapshots[0].probabilities
-    ids = sorted({token, *_notable(snapshots)}, key=lambda each: (-float(model[each]), each))
+def _explanation(stages: list[_AfterStage], token: int, sequence: Sequence) -> Explanation:
+    model = stages[0].probabilities
+    ids = sorted({token, *_notable(stages)}, key=lambda each: (-float(model[each]), each))
     return {
         "piece": _piece(sequence, token),
         "candidates": [{"id": each, "text": _bytes(sequence, each).decode(errors="backslashreplace")} for each in ids],
         "drawn": ids.index(token),
-        "stages": [_stage(snapshot, ids, model) for snapshot in snapshots],
+        "stages": [_report(stage, ids, model) for stage in stages],
     }
 
 
-def _notable(snapshots: list[_Snapshot]) -> list[int]:
+def _notable(stages: list[_AfterStage]) -> list[int]:
     """The likeliest tokens at either end, and the likeliest that each stage removed and that it moved."""
-    ids = [
-        each for end in (snapshots[0], snapshots[-1]) for each in _likeliest(end.probabilities, end.alive, LIKELIEST)
-    ]
-    for before, after in pairwise(snapshots):
+    ids = [each for end in (stages[0], stages[-1]) for each in _likeliest(end.probabilities, end.alive, LIKELIEST)]
+    for before, after in pairwise(stages):
         ids += _likeliest(before.probabilities, after.removed, 1)
         ids += _likeliest(before.probabilities.maximum(after.probabilities), after.shifts != 0, 1)
     return ids
@@ -125,18 +114,18 @@ def _likeliest(probabilities: Tensor, among: Tensor, count: int) -> list[int]:
     return probabilities.where(among, -1.0).topk(count).indices.tolist() if count else []
 
 
-def _stage(snapshot: _Snapshot, ids: list[int], model: Tensor) -> StageReport:
-    pairs = zip(snapshot.probabilities[ids].tolist(), snapshot.alive[ids].tolist(), strict=True)
+def _report(stage: _AfterStage, ids: list[int], model: Tensor) -> StageReport:
+    pairs = zip(stage.probabilities[ids].tolist(), stage.alive[ids].tolist(), strict=True)
     return {
-        "name": snapshot.name,
-        "left": int(snapshot.alive.count_nonzero()),
-        "removed": int(snapshot.removed.count_nonzero()),
-        "moved": int(snapshot.shifts.count_nonzero()),
-        "mass": min(float(model.where(snapshot.alive, 0.0).sum()), 1.0),
-        "entropy": float(torch.special.entr(snapshot.probabilities).sum()),
-        "temperature": snapshot.temperature,
+        "name": stage.name,
+        "left": int(stage.alive.count_nonzero()),
+        "removed": int(stage.removed.count_nonzero()),
+        "moved": int(stage.shifts.count_nonzero()),
+        "mass": min(float(model.where(stage.alive, 0.0).sum()), 1.0),
+        "entropy": float(torch.special.entr(stage.probabilities).sum()),
+        "temperature": stage.temperature,
         "probabilities": [probability if alive else None for probability, alive in pairs],
-        "shifts": snapshot.shifts[ids].tolist(),
+        "shifts": stage.shifts[ids].tolist(),
     }
 
 
@@ -147,4 +136,5 @@ def _piece(sequence: Sequence, token: int) -> str:
 
 
 def _bytes(sequence: Sequence, token: int) -> bytes:
-    return b"" if sequence.vocabulary.tokenizer is None else sequence.vocabulary.token_bytes[token]
+    vocabulary = sequence.plan.vocabulary
+    return b"" if vocabulary.tokenizer is None else vocabulary.token_bytes[token]

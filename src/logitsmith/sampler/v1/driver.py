@@ -12,31 +12,31 @@ from logitsmith.batch import BatchProcessor, BatchUpdate, PersistentBatch
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import one_line
 from logitsmith.sampler.failures import failure_in
-from logitsmith.sampler.pipeline.inputs import Gathered
+from logitsmith.sampler.pipeline.inputs import StepInputs
 from logitsmith.sampler.sequence import Sequence
-from logitsmith.sampler.v1.lazy_logits import StandIn
+from logitsmith.sampler.v1.lazy_logits import LazyLogitsLender
 
 FIRST_CAPACITY = 256  # `max_num_seqs`; a larger step rebuilds the processors with more
 _BLANK = SamplingParams()
 
 
-class _Live(list[int]):
-    """A request's live output. The driver holds it weakly, and keeps it up to date only while a processor has it."""
+class _LiveOutput(list[int]):
+    """The output list that the protocol promises to keep extending. We do so only while a processor holds it."""
 
-    __slots__ = ("__weakref__", "shown")
-    shown: Any  # what it has been given, as an array to compare fast
+    __slots__ = ("__weakref__", "tokens")
+    tokens: Any  # the same tokens as an array, which compares with the sequence's own far faster
 
-    def catch_up(self, sequence: Sequence) -> bool:
+    def extend_to(self, sequence: Sequence) -> bool:
         """Append the new tokens. False if the sequence has since been rewound."""
-        new = sequence.output[len(self.shown) :]
-        self.shown += new
+        new = sequence.output[len(self.tokens) :]
+        self.tokens += new
         self.extend(new)
-        return bool(self.shown == sequence.output)
+        return bool(self.tokens == sequence.output)
 
 
 def _with_vllm_fields(params: SamplingParams, sequence: Sequence) -> SamplingParams:
     """An equal copy, with the attributes that vLLM derives for its own parameters."""
-    eos, extended = sequence.vocabulary.eos_token_ids, copy.copy(params)
+    eos, extended = sequence.plan.vocabulary.eos_token_ids, copy.copy(params)
     vars(extended)["eos_token_id"] = eos[0] if eos and not params.ignore_eos else None
     vars(extended)["all_stop_token_ids"] = {*eos, *params.stop_token_ids}
     return extended
@@ -49,25 +49,22 @@ class BatchDriver:
     """
 
     def __init__(self, processors: Iterable[type[BatchProcessor]], vocab_size: int, device: torch.device) -> None:
-        self.processors = list(processors)
+        self.classes = list(processors)
         self._vocab_size, self._device, self._capacity = vocab_size, device, FIRST_CAPACITY
-        self.stand_in = StandIn()
+        self.lazy_logits = LazyLogitsLender()
         self._batch = PersistentBatch()
         self._rows: list[Sequence] = []  # those of the last step
-        self._failed: set[Sequence] = set()  # these are shown as plain requests, so that they can do no harm
-        self._outputs: dict[Sequence, weakref.ref[_Live]] = {}
+        self._failed: set[Sequence] = set()  # shown as plain requests, since their parameters may be the cause
+        self._outputs: dict[Sequence, weakref.ref[_LiveOutput]] = {}
         self.has_extra_args = False  # whether any row has, which is how a request asks for a batch processor
         self._instances: dict[type[BatchProcessor], BatchProcessor] = {}
-        self._invariant: dict[type[BatchProcessor], bool] = {}
-        for processor in self.processors:
+        self.is_invariant: dict[type[BatchProcessor], bool] = {}
+        for processor in self.classes:
             try:
-                self._invariant[processor] = bool(self._build(processor).is_argmax_invariant())
+                self.is_invariant[processor] = bool(self._build(processor).is_argmax_invariant())
             except Exception as error:
                 cause = f"{type(error).__name__}: {one_line(error)}"
                 raise ValueError(f"cannot start the processor {processor.__name__}: {cause}") from error
-
-    def is_invariant(self, processor: type[BatchProcessor]) -> bool:
-        return self._invariant[processor]
 
     def apply(self, processor: type[BatchProcessor], logits: torch.Tensor) -> torch.Tensor:
         try:
@@ -76,29 +73,29 @@ class BatchDriver:
             self._instances.pop(processor, None)
             raise
 
-    def update(self, gathered: Gathered) -> None:
-        if not self.processors:
+    def update(self, inputs: StepInputs) -> None:
+        if not self.classes:
             return
         try:
-            self._update(gathered)
+            self._update(inputs)
         except BaseException:  # an interrupt: some instances may have missed the update, so all start again
             self._instances, self._batch, self._rows, self._outputs = {}, PersistentBatch(), [], {}
             raise
 
-    def _update(self, gathered: Gathered) -> None:
-        if len(gathered.sequences) > self._capacity:
-            self._capacity = 1 << (len(gathered.sequences) - 1).bit_length()
+    def _update(self, inputs: StepInputs) -> None:
+        if len(inputs.layout.sequences) > self._capacity:
+            self._capacity = 1 << (len(inputs.layout.sequences) - 1).bit_length()
             self._instances.clear()
-        update = self._follow(gathered)
-        for processor in self.processors:
+        update = self._changes(inputs)
+        for processor in self.classes:
             try:
                 if processor in self._instances:
                     self._instances[processor].update_state(update)
                 else:
-                    self._build(processor).update_state(self._everything())
+                    self._build(processor).update_state(self._add_all())
             except Exception as error:
                 self._instances.pop(processor, None)
-                fail_all(gathered, processor, error)
+                fail_all(inputs, processor, error)
 
     def _build(self, processor: type[BatchProcessor]) -> BatchProcessor:
         size = self._vocab_size
@@ -110,28 +107,28 @@ class BatchDriver:
         instance = self._instances[processor] = processor(config, self._device, False)
         return instance
 
-    def _follow(self, gathered: Gathered) -> BatchUpdate | None:
-        sequences = gathered.sequences
-        stale: set[Sequence] = set()
-        if gathered.failures:
-            stale = {sequence for sequence in sequences if sequence.error} - self._failed
+    def _changes(self, inputs: StepInputs) -> BatchUpdate | None:
+        """How the rows differ from the last step's. One that failed, revived or was rewound is removed and added."""
+        sequences = inputs.layout.sequences
+        failed = {sequences[row] for row in inputs.layout.failures}
+        stale = failed ^ self._failed
         if self._outputs:
-            stale |= self._rewound()
+            stale |= self._extend_outputs()
         if not stale and sequences == self._rows:
             return None
         for sequence in stale.intersection(self._rows) | {*self._rows}.difference(sequences):
             self._batch.remove(sequence)
             self._outputs.pop(sequence, None)
-        self._rows, self._failed = sequences, {sequence for sequence in sequences if sequence.error}
+        self._rows, self._failed = sequences, failed
         self.has_extra_args = any(sequence.params.extra_args for sequence in sequences)
         return self._arrange()
 
-    def _rewound(self) -> set[Sequence]:
-        """Bring the live outputs up to date, and return the sequences for which appending will not do."""
+    def _extend_outputs(self) -> set[Sequence]:
+        """Extend the output lists that processors hold. Returns the sequences that have been rewound instead."""
         held = {sequence: output for sequence, ref in self._outputs.items() if (output := ref()) is not None}
         if len(held) < len(self._outputs):
             self._outputs = {sequence: self._outputs[sequence] for sequence in held}
-        return {sequence for sequence, output in held.items() if not output.catch_up(sequence)}
+        return {sequence for sequence, output in held.items() if not output.extend_to(sequence)}
 
     def _arrange(self) -> BatchUpdate | None:
         for sequence in self._rows:
@@ -145,18 +142,18 @@ class BatchDriver:
     def _request(self, sequence: Sequence) -> tuple[SamplingParams, list[int], list[int]]:
         output = self._outputs[sequence]() if sequence in self._outputs else None
         if output is None:
-            output = _Live(sequence.output)
-            output.shown, self._outputs[sequence] = sequence.output[:], weakref.ref(output)
+            output = _LiveOutput(sequence.output)
+            output.tokens, self._outputs[sequence] = sequence.output[:], weakref.ref(output)
         params = _with_vllm_fields(_BLANK if sequence.error else sequence.params, sequence)
         return params, sequence.prompt.tolist(), output
 
-    def _everything(self) -> BatchUpdate:
+    def _add_all(self) -> BatchUpdate:
         added = [(row, *self._request(sequence)) for row, sequence in enumerate(self._rows)]
         return BatchUpdate(len(added), [], added, [])
 
 
-def fail_all(gathered: Gathered, processor: type[BatchProcessor], error: Exception) -> None:
+def fail_all(inputs: StepInputs, processor: type[BatchProcessor], error: Exception) -> None:
     """A batch processor owns the whole batch, so its exception ends every row that had not ended already."""
     failure = failure_in(processor.__name__, error)
-    for row in range(len(gathered.sequences)):
-        gathered.fail(row, gathered.failures.get(row, failure))
+    for row in range(len(inputs.layout.sequences)):
+        inputs.fail(row, inputs.failures.get(row, failure))

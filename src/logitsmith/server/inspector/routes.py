@@ -13,7 +13,7 @@ from logitsmith.contracts import Processor, TokenDetail
 from logitsmith.engine import Delta
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
-from logitsmith.sampler.observers.explain import NOTE, Explained
+from logitsmith.sampler.observers.explained import NOTE, Explained
 from logitsmith.server.openai.protocol import Body, ChatRequest, CompletionRequest
 from logitsmith.server.openai.replies import Json, Reply
 from logitsmith.server.runtime.service import Service
@@ -79,7 +79,7 @@ def _describe(service: Service) -> Json:
         "model": service.model,
         "chat": bool(service.vocabulary.tokenizer.chat_template),
         "params": SamplingParams.model_json_schema(),
-        "processors": [_processor(each) for each in service.loop.engine.sampler._registry.by_name.values()],
+        "processors": [_processor(each) for each in service.loop.engine.sampler.processors.values()],
     }
 
 

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 
 from logitsmith.batch import RowTracker
-from logitsmith.hosts.vllm import v1_plug_ins as legacy
-from logitsmith.hosts.vllm.plugin import validation as door
-from logitsmith.hosts.vllm.plugin.step import Editor, Follower, Turn
-from logitsmith.hosts.vllm.requests import Core
+from logitsmith.hosts.vllm.plugin.step import PluginRequest, PluginStep, RequestRows
+from logitsmith.hosts.vllm.plugin.validation import validate
+from logitsmith.hosts.vllm.shared import SharedSampler
 from logitsmith.hosts.vllm.slots import Slots
+from logitsmith.hosts.vllm.translate import AFTER_V1_PLUG_INS, AFTER_V2_PLUG_INS
+from logitsmith.hosts.vllm.v1_plug_ins import V1_MODULE, optional_module
 
-_INTERFACES = (legacy.V1_MODULE, "vllm.v1.worker.gpu.sample.logits_processor")
-_BASES = [module.LogitsProcessor for name in _INTERFACES if (module := legacy.optional_module(name))]
+_INTERFACES = (V1_MODULE, "vllm.v1.worker.gpu.sample.logits_processor")
+_BASES = [module.LogitsProcessor for name in _INTERFACES if (module := optional_module(name))]
 
 
 class Processors(*_BASES):  # type: ignore[misc]
@@ -28,7 +29,7 @@ class Processors(*_BASES):  # type: ignore[misc]
 
     @classmethod
     def validate_params(cls, sampling_params: Any) -> None:
-        door.validate(sampling_params)
+        validate(sampling_params)
 
     def is_argmax_invariant(self) -> bool:
         return False
@@ -51,61 +52,57 @@ class _V1:
     """Rows move as `BatchUpdate`s say, and each request's output is a list that vLLM keeps up to date."""
 
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
-        editor = self._editor = Editor(Core.of(vllm_config, device), before_penalties=True)
-        self._tracker = RowTracker(lambda theirs, prompt, output: editor.open(theirs, prompt or (), output))
+        self._step = PluginStep(SharedSampler.of(vllm_config, device), AFTER_V1_PLUG_INS)
+        self._tracker = RowTracker(self._step.open)
 
     def update_state(self, batch_update: Any) -> None:
-        for follower in self._tracker.update(batch_update):
-            self._editor.close(follower)
+        for request in self._tracker.update(batch_update):
+            self._step.close(request)
 
     def apply(self, logits: torch.Tensor) -> None:
         if rows := self._tracker.rows:
-            self._editor.apply(logits, [Turn(rows[row], row) for row in sorted(rows) if row < len(logits)])
+            self._step.apply(logits, [RequestRows(rows[row], row) for row in sorted(rows) if row < len(logits)])
 
 
 class _V2:
     """Each request keeps a slot until another takes it, and its tokens are read from the device."""
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
-        self._editor = Editor(Core.of(vllm_config, req_states.device), before_penalties=False)
+        self._step = PluginStep(SharedSampler.of(vllm_config, req_states.device), AFTER_V2_PLUG_INS)
         self._slots = Slots(req_states)
-        self._followers: dict[int, Follower] = {}
+        self._requests: dict[int, PluginRequest] = {}  # by slot
 
-    def add_request(self, slot: int, theirs: Any) -> bool:
-        if previous := self._followers.pop(slot, None):
-            self._editor.close(previous)
-        if self._slots.prefill_length(slot) and (follower := self._editor.open(theirs, (), [])):
-            if follower.request.is_logged and self._slots.prefill_length(slot) > self._slots.prompt_length(slot):
-                self._set_aside_earlier(follower.request.req_id)
-            self._followers[slot] = follower
-        return slot in self._followers
-
-    def _set_aside_earlier(self, req_id: Any) -> None:
-        """A preempted request comes back as a new one, and nothing has said that its old slot was given up."""
-        for follower in self._followers.values():
-            if follower.request.req_id == req_id:
-                self._editor.set_aside(follower)
+    def add_request(self, slot: int, vllm_params: Any) -> bool:
+        if previous := self._requests.pop(slot, None):
+            self._step.close(previous)
+        if self._slots.prefill_length(slot) and (request := self._step.open(vllm_params, (), [])):
+            if request.req_id is not None and self._slots.prefill_length(slot) > self._slots.prompt_length(slot):
+                # It was preempted, and may still hold its log in an old slot. One that does run on is admitted again.
+                for other in self._requests.values():
+                    if other.req_id == request.req_id:
+                        other.remove()
+            self._requests[slot] = request
+        return slot in self._requests
 
     def apply(self, logits: torch.Tensor, ctx: Any) -> None:
-        if self._followers.keys().isdisjoint(ctx.idx_mapping_np.tolist()):
+        if self._requests.keys().isdisjoint(ctx.idx_mapping_np.tolist()):
             return  # with no wait for the device
         columns = (ctx.expanded_idx_mapping, ctx.pos, ctx.input_ids)
         slots, positions, inputs = torch.stack([column.long() for column in columns]).tolist()
-        turns = []
+        batch = []
         for slot, group in itertools.groupby(range(len(slots)), slots.__getitem__):
             row, *later = group
-            follower = self._followers.get(slot)
-            if follower and positions[row] + 1 >= self._slots.prefill_length(slot):  # or else it is mid-prefill
-                self._read(follower, slot, positions[row] + 1, inputs[row])
+            request = self._requests.get(slot)
+            if request and positions[row] + 1 >= self._slots.prefill_length(slot):  # or else it is mid-prefill
+                self._read_tokens(request, slot, positions[row] + 1, inputs[row])
                 drafts = itertools.takewhile(lambda token: token >= 0, (inputs[index] for index in later))
-                turns.append(Turn(follower, row, list(drafts)))
-        self._editor.apply(logits, turns)
+                batch.append(RequestRows(request, row, list(drafts)))
+        self._step.apply(logits, batch)
 
-    def _read(self, follower: Follower, slot: int, length: int, last: int) -> None:
-        """Make the follower's output that of a sequence of `length` tokens, which ends in `last`."""
-        start, output = self._slots.prompt_length(slot), follower.output
-        if follower.committed is None:
-            follower.request.prompt = self._slots.tokens(slot, 0, start)
+    def _read_tokens(self, request: PluginRequest, slot: int, length: int, last: int) -> None:
+        """Make the request's prompt and output those of a sequence of `length` tokens, which ends in `last`."""
+        start, output = self._slots.prompt_length(slot), request.output
+        request.prompt = request.prompt or self._slots.tokens(slot, 0, start)
         del output[length - start :]
         if (missing := length - start - len(output)) > 0:
             output += [last] if missing == 1 else self._slots.tokens(slot, length - missing, length)

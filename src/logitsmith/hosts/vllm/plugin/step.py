@@ -1,189 +1,127 @@
-"""Does a step's work from inside a logits processor, where vLLM has yet to apply its own last stages.
-
-vLLM will go on to its penalties (V1 only), temperature, min-p, top-k, top-p and draw. So that the outcome is still the
-one that our stage order gives, each request hands back the earliest of three things that survives those unharmed.
-"""
+"""A step's work from inside a logits processor, where vLLM has yet to apply its last stages and to draw."""
 
 import itertools
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from logitsmith.hosts.common import handover as fields
-from logitsmith.hosts.vllm.requests import Core, Request, describe
-from logitsmith.hosts.vllm.translate import PENALTIES
-from logitsmith.kernels.layout import Stage
-
-_OUR_SHAPING = fields.SHAPING - {"temperature", "min_p", "top_k", "top_p"}
-
-
-class Handover(Enum):
-    NOTHING = auto()  # the request is only logged
-    LOGITS = auto()  # the edited logits, for vLLM to finish
-    DISTRIBUTION = auto()  # the final distribution, scaled so that vLLM's temperature cancels
-    TOKEN = auto()  # our own draw, as the only token left
+from logitsmith.hosts.common.handover import Handover, choose_handover, hand_over
+from logitsmith.hosts.common.rows import force_tokens, select_rows
+from logitsmith.hosts.vllm.requests import VllmRequest, describe
+from logitsmith.hosts.vllm.shared import SharedSampler
+from logitsmith.sampler import Snapshot
 
 
-@dataclass(eq=False, slots=True)
-class Follower:
-    """A request whose tokens vLLM commits, and which catches up with them before each step."""
+class PluginRequest(VllmRequest):
+    """A request whose tokens vLLM draws, so that the sampler must be synced with them before each step."""
 
-    request: Request
-    handover: Handover
-    output: list[int]  # vLLM's, which may end in placeholders, grow or shrink
-    committed: list[int] | None = None  # what the sampler has of it, once it is admitted
-    failure: tuple[int, str] | None = None  # the output's length and the cause, if its last row failed
-    end: float = math.inf  # the output's length when vLLM ended it, which may yet run it for a step or more
+    def __init__(self, step: "PluginStep", vllm_params: Any, prompt: Sequence[int], output: list[int]) -> None:
+        translator = step.shared.translator
+        super().__init__(step.shared, vllm_params, partial(translator.for_processors, host_fields=step.host_fields))
+        self._neighbours, self.prompt = step.requests, prompt
+        self.output = output  # vLLM's list, which may grow, shrink or end in placeholders
+        self.handover: Handover | None = None  # None if the request is only logged
+        if not self.error and translator.changes_tokens(vllm_params):
+            self.handover = choose_handover(self._sampler, self.params, step.host_fields)
+        self.synced_length = 0
+        # Why its last row was forced to EOS. That is not yet the request's `error`, as vLLM may throw the row away.
+        self.row_error: str | None = None
 
-
-class Turn(NamedTuple):
-    """A request's rows in one call: `row`, and after it one for each draft."""
-
-    follower: Follower
-    row: int
-    drafts: Sequence[int] = ()
-
-
-class Editor:
-    def __init__(self, core: Core, *, before_penalties: bool) -> None:
-        self._core, self._sampler, self._before_penalties = core, core.sampler, before_penalties
-
-    def open(self, theirs: Any, prompt: Sequence[int], output: list[int]) -> Follower | None:
-        """None for a request that has no use for us."""
-        translator = self._core.translator
-        if self._core.is_taken_over or theirs is None or not translator.is_used_by(theirs):
-            return None
-        request = self._core.open(
-            theirs, lambda given: translator.for_processors(given, before_penalties=self._before_penalties)
-        )
-        request.prompt = prompt
-        return Follower(request, Handover.TOKEN if request.cause else self._handover(request), output)
-
-    def close(self, follower: Follower) -> None:
-        self._core.close(follower.request)
-
-    def set_aside(self, follower: Follower) -> None:
-        """Free its log for another to continue. Should it have another turn, it is admitted again."""
-        self._sampler.remove(follower.request)
-        follower.committed = None
-
-    def apply(self, logits: torch.Tensor, turns: list[Turn]) -> None:
-        """Change the turns' rows in place. It never raises, since that would end the engine."""
-        live = []
-        for turn in turns:
-            if self._catch_up(turn.follower):
-                live.append(turn)
-            else:
-                _force(logits, _rows([turn]), turn.follower.request.eos)
-        self._log(logits, [turn for turn in live if turn.follower.request.is_logged])
-        groups: dict[Handover, list[Turn]] = {}
-        for turn in live:
-            if turn.follower.handover is not Handover.NOTHING:
-                groups.setdefault(turn.follower.handover, []).append(turn)
-        for handover, group in groups.items():
-            try:
-                causes = self._run(logits, group, handover)
-            except Exception as error:
-                causes = dict.fromkeys(_rows(group), describe(error))
-            for turn in group:
-                _settle(logits, turn, causes)
-
-    def _log(self, logits: torch.Tensor, turns: list[Turn]) -> None:
-        """Record the rows before vLLM draws from them, since it never tells a plug-in of a request's last token."""
-        if not turns:
-            return
-        try:
-            self._sampler._log_ahead(self._own(logits, _rows(turns)), [turn.follower.request for turn in turns])
-            self._sampler.flush()
-        except Exception as error:
-            describe(error)  # it fails no request, since the other ranks go on
-
-    def _own(self, logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
-        size = self._sampler.vocabulary.size
-        return logits[:, :size] if rows == list(range(len(logits))) else logits[rows, :size]
-
-    def _handover(self, request: Request) -> Handover:
-        params = request.params
-        if not self._core.translator.is_steering(request.theirs):
-            return Handover.NOTHING
-        if fields.changed(params, PENALTIES):
-            return Handover.TOKEN
-        reweighed = self._core.runs_after_temperature(params)
-        if params.temperature == 0 or not (reweighed or fields.changed(params, _OUR_SHAPING)):
-            return Handover.LOGITS
-        # A second top-k changes nothing, nor does a second min-p unless the weights have moved since the first.
-        cuts_again = params.top_p < 1 or (params.min_p > 0 and (reweighed or params.temperature_last))
-        return Handover.TOKEN if cuts_again else Handover.DISTRIBUTION
-
-    def _catch_up(self, follower: Follower) -> bool:
-        """Bring the sampler to vLLM's output. False if the request has ended or failed."""
-        request, output = follower.request, follower.output
+    def sync_with_vllm(self) -> bool:
+        """Bring the sampler to vLLM's output. False if the request has stopped or failed."""
+        output = self.output
         if output and output[-1] < 0:
             output = list(itertools.takewhile(lambda token: token >= 0, output))
-        if follower.failure and len(output) > follower.failure[0]:  # vLLM took the EOS, yet goes on
-            request.cause = follower.failure[1]
-        if request.cause or len(output) >= follower.end:
+        if self.row_error and len(output) > self.synced_length:  # vLLM took the EOS, yet goes on
+            self.error = self.row_error
+        if self.error or self.has_stopped(output):
             return False
+        if self in self._sampler:
+            self.sync(output)
+        else:
+            self.admit(self.prompt, output)
+        self.synced_length = len(output)
+        return not self.error
+
+    def remove(self) -> None:
+        """Take it out of the sampler. vLLM does not say whether it has finished or will come back."""
+        if self in self._sampler and self.handover and self.params.seed is None:
+            self._shared.removed.add(self._sampler.snapshot(self))
+        self._sampler.remove(self)
+
+    def _before_preemption(self, prompt: list[int], output: list[int]) -> Snapshot | None:
+        # The V2 interface never says that a request has left, so its earlier self may still be among the neighbours.
+        others = [self._sampler.snapshot(each) for each in self._neighbours if each in self._sampler]
+        return self._shared.removed.claim(self.params, prompt, output, others)
+
+
+class RequestRows(NamedTuple):
+    """A request's rows in one call: `first`, and after it one for each draft."""
+
+    request: PluginRequest
+    first: int
+    drafts: Sequence[int] = ()
+
+    @property
+    def rows(self) -> list[int]:
+        return list(range(self.first, self.first + len(self.drafts) + 1))
+
+
+class PluginStep:
+    def __init__(self, shared: SharedSampler, host_fields: tuple[str, ...]) -> None:
+        self.shared, self._sampler = shared, shared.sampler
+        self.host_fields = host_fields  # what vLLM applies after it has called us
+        self.requests: list[PluginRequest] = []
+
+    def open(self, vllm_params: Any, prompt: Sequence[int] | None, output: list[int]) -> PluginRequest | None:
+        """None for a request that has no use for us."""
+        if self.shared.worker_draws or vllm_params is None or not self.shared.translator.is_used_by(vllm_params):
+            return None
+        self.requests.append(PluginRequest(self, vllm_params, prompt or (), output))
+        return self.requests[-1]
+
+    def close(self, request: PluginRequest) -> None:
+        request.remove()
+        self.requests.remove(request)
+
+    def apply(self, logits: torch.Tensor, batch: list[RequestRows]) -> None:
+        """Change the requests' rows in place. It never raises, since that would end the engine."""
+        running = []
+        for each in batch:
+            if each.request.sync_with_vllm():
+                running.append(each)
+            else:
+                force_tokens(logits, each.rows, each.request.eos)
+        if logged := [each for each in running if each.request.req_id is not None]:
+            self._log(logits, logged)
+        for handover in Handover:
+            if group := [each for each in running if each.request.handover is handover]:
+                self._hand_over(logits, group, handover)
+
+    def _log(self, logits: torch.Tensor, logged: list[RequestRows]) -> None:
+        """Record the rows before vLLM draws from them, since it never tells a plug-in of a request's last token."""
         try:
-            follower.end = len(output) if self._core.has_ended(request, output) else math.inf
-            if len(output) < follower.end:
-                self._commit(follower, len(output))
+            given = select_rows(logits, [each.first for each in logged], self._sampler.vocabulary.size)
+            self._sampler.log_logits(given, [each.request for each in logged])
+            self._sampler.flush()
         except Exception as error:
-            request.fail(describe(error))
-        return not request.cause and len(output) < follower.end
+            describe(error)  # only one rank logs, so failing a request here would make the ranks disagree
 
-    def _commit(self, follower: Follower, length: int) -> None:
-        request, output, committed = follower.request, follower.output, follower.committed
-        if committed is None:
-            follower.committed = output[:length]
-            self._core.admit(request, follower.committed)
-            return
-        kept = min(length, len(committed))
-        while kept and committed[kept - 1] != output[kept - 1]:
-            kept -= 1
-        if kept < len(committed):
-            self._sampler.rewind(request, len(committed) - kept)
-        committed[kept:] = output[kept:length]
-        if kept < length and (failed := self._sampler.commit([request], [output[kept:length]])):
-            request.fail(failed[request])
-
-    def _run(self, logits: torch.Tensor, turns: list[Turn], handover: Handover) -> dict[int, str]:
-        """Returns the cause for each row that fails."""
-        rows, size = _rows(turns), self._sampler.vocabulary.size
-        requests = [turn.follower.request for turn in turns]
-        drafts = {turn.follower.request: turn.drafts for turn in turns if turn.drafts}
-        given = self._own(logits, rows)
-        if handover is Handover.TOKEN:
-            step = self._sampler.step(given, requests, commit=False, drafts=drafts)
-            tokens = step.token_ids.tolist()
-            _force(logits, rows, [max(token, 0) for token in tokens])
-            return {rows[index]: step._cause(index) for index, token in enumerate(tokens) if token < 0}
-        stage = Stage.EDITED if handover is Handover.LOGITS else Stage.FINAL
-        values, causes = self._sampler._export(given, requests, stage, drafts)
-        if handover is Handover.DISTRIBUTION:
-            scales = [turn.follower.request.params.temperature for turn in turns for _ in _rows([turn])]
-            values = values.log_().mul_(values.new_tensor(scales)[:, None])
-        logits[rows, :size] = values.to(logits.dtype)
-        return {rows[index]: cause for index, cause in causes.items()}
-
-
-def _rows(turns: list[Turn]) -> list[int]:
-    return [row for turn in turns for row in range(turn.row, turn.row + len(turn.drafts) + 1)]
-
-
-def _settle(logits: torch.Tensor, turn: Turn, causes: dict[int, str]) -> None:
-    """End the turn's failed rows. The request lives on until vLLM takes that EOS, as it may throw the row away."""
-    follower, cause = turn.follower, causes.get(turn.row)
-    follower.failure = (len(follower.committed or ()), cause) if cause else None
-    if failed := [row for row in _rows([turn]) if row in causes]:
-        follower.request.report(cause or f"should its drafts be accepted: {causes[failed[0]]}")
-        _force(logits, failed, follower.request.eos)
-
-
-def _force(logits: torch.Tensor, rows: list[int], tokens: int | list[int]) -> None:
-    logits[rows] = -math.inf
-    logits[rows, tokens] = 0.0
+    def _hand_over(self, logits: torch.Tensor, group: list[RequestRows], handover: Handover) -> None:
+        rows = [row for each in group for row in each.rows]
+        temperatures = [each.request.params.temperature for each in group for _ in each.rows]
+        requests, drafts = (
+            [each.request for each in group],
+            {each.request: each.drafts for each in group if each.drafts},
+        )
+        try:
+            causes = hand_over(self._sampler, handover, logits, rows, requests, drafts, temperatures)
+        except Exception as error:
+            causes = dict.fromkeys(rows, describe(error))
+        for each in group:
+            each.request.row_error = causes.get(each.first)
+            if failed := [row for row in each.rows if row in causes]:
+                each.request.log_error(causes.get(each.first) or f"should its drafts be accepted: {causes[failed[0]]}")
+                force_tokens(logits, failed, each.request.eos)

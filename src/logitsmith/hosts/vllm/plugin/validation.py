@@ -1,56 +1,52 @@
-"""Refuses bad requests in vLLM's front end, the one place where an error reaches the client."""
+"""Refuses bad requests in vLLM's front end, the one place from which an error reaches the client."""
 
 import weakref
 from functools import cached_property
 from typing import Any
 
-from logitsmith.contracts import Vocabulary
 from logitsmith.hosts.common.frames import host_frames
-from logitsmith.hosts.common.settings import read_settings
-from logitsmith.hosts.vllm import config as facts
+from logitsmith.hosts.vllm import config
 from logitsmith.hosts.vllm.translate import Translator
-from logitsmith.sampler.admission.admission import Admission
+from logitsmith.sampler import Sampler
 
-_doors: dict[int, "_Door"] = {}  # by the identity of an engine's config, for as long as that lives
+_validators: dict[int, "_Validator"] = {}  # by the identity of an engine's config, for as long as that lives
 
 
-def validate(theirs: Any) -> None:
+def validate(vllm_params: Any) -> None:
     """Raise `InvalidRequest` for what a worker would fail on, as far as that shows without the prompt."""
-    config = _callers_config()
-    if config is None:
-        translator = Translator(read_settings(None))
-        if translator.is_used_by(theirs):
-            translator.registry.resolve(translator.for_processors(theirs, before_penalties=False))
+    vllm_config = _callers_config()
+    if vllm_config is None:  # then the vocabulary is unknown, and only what needs none is checked
+        translator = Translator(config.read_settings(None))
+        if translator.is_used_by(vllm_params):
+            translator.registry.resolve(translator.for_processors(vllm_params))
         return
-    if id(config) not in _doors:
-        _doors[id(config)] = _Door(config)
-        weakref.finalize(config, _doors.pop, id(config), None)
-    _doors[id(config)].check(theirs)
+    if id(vllm_config) not in _validators:
+        _validators[id(vllm_config)] = _Validator(vllm_config)
+        weakref.finalize(vllm_config, _validators.pop, id(vllm_config), None)
+    _validators[id(vllm_config)].check(vllm_params)
 
 
 def _callers_config() -> Any:
     """The config of the engine that is validating a request. vLLM passes none, but the caller holds it."""
     configs = (getattr(frame.f_locals.get("self"), "vllm_config", None) for frame in host_frames("vllm"))
-    return next((config for config in configs if config is not None), None)
+    return next((each for each in configs if each is not None), None)
 
 
-class _Door:
+class _Validator:
     def __init__(self, vllm_config: Any) -> None:
-        settings = read_settings(vllm_config)
+        settings = config.read_settings(vllm_config)
         self._config = weakref.proxy(vllm_config)
-        self._translator = Translator(settings, facts.obstacle_to_telemetry(vllm_config))
-        self._has_worker = facts.replaces_sampler(vllm_config, settings)
+        self._translator = Translator(settings, config.obstacle_to_telemetry(vllm_config))
+        self._has_worker = config.replaces_sampler(vllm_config, settings)
 
-    def check(self, theirs: Any) -> None:
+    def check(self, vllm_params: Any) -> None:
         if self._has_worker:
-            params = self._translator.for_worker(theirs, facts.vocab_size(self._config))
-        elif self._translator.is_used_by(theirs):
-            params = self._translator.for_processors(theirs, before_penalties=False)
-        else:
-            return
-        self._admission.prepare(params).result()
+            self._sampler.prepare(self._translator.for_worker(vllm_params, config.vocab_size(self._config))).result()
+        elif self._translator.is_used_by(vllm_params):
+            self._sampler.prepare(self._translator.for_processors(vllm_params)).result()
 
     @cached_property
-    def _admission(self) -> Admission:
-        vocabulary = Vocabulary(facts.vocab_size(self._config), **facts.vocabulary_options(self._config))
-        return Admission(vocabulary, self._translator.registry, None)
+    def _sampler(self) -> Sampler:
+        """It never takes a step, so it has the back end that loads no compiler."""
+        size, options = config.vocab_size(self._config), config.vocabulary_options(self._config)
+        return Sampler(size, **options, processors=self._translator.registry, backend="portable")

@@ -1,45 +1,41 @@
 """Subclasses of vLLM's samplers that draw with ours. vLLM's own code still serves warm-up and its rarer features."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 
-from logitsmith.hosts.vllm import config as facts
+from logitsmith.hosts.vllm import config
 from logitsmith.hosts.vllm.slots import Slots
-from logitsmith.hosts.vllm.worker.step import Draw, Drawer, Member, logprob_columns
+from logitsmith.hosts.vllm.worker.step import Draw, WorkerRequest, WorkerStep, logprob_columns
 
 
 class _Replacement:
-    """Mixed in ahead of the stock class. No name here may be one of that class's by chance."""
+    """Mixed in ahead of vLLM's own sampler class, the stock one. No name here may be one that the stock class uses."""
 
-    _drawer: Drawer
-    _members: dict[str, Member]  # by vLLM's request id
-    _overrule: tuple[list[int], torch.Tensor] | None = None  # rows and tokens, while the stock sampler runs
+    _worker_step: WorkerStep
+    _our_tokens: tuple[list[int], torch.Tensor] | None = None  # rows and tokens, while the stock sampler runs
 
-    def forget(self, request_ids: Iterable[str]) -> None:
-        for request_id in request_ids:
-            if member := self._members.pop(request_id, None):
-                self._drawer.close(member)
-
-    def _with_stock(self, draw: Draw, members: list[Member | None], run: Any) -> Any:
+    def _with_stock(self, draw: Draw, requests: list[WorkerRequest | None], run: Any) -> Any:
         """Run the stock sampler whole, with our tokens put in the place of its own before it scores them."""
-        self._overrule = [row for row, member in enumerate(members) if member and not member.is_theirs], draw.tokens
+        self._our_tokens = (
+            [row for row, request in enumerate(requests) if request and not request.vllm_draws],
+            draw.tokens,
+        )
         try:
             return run()
         finally:
-            self._overrule = None
+            self._our_tokens = None
 
-    def _overruled(self, sampled: torch.Tensor, processed: Any) -> tuple[torch.Tensor, Any]:
-        if self._overrule:
-            rows, tokens = self._overrule
+    def _with_our_tokens(self, sampled: torch.Tensor, processed: Any) -> tuple[torch.Tensor, Any]:
+        if self._our_tokens:
+            rows, tokens = self._our_tokens
             sampled[rows] = tokens[rows].to(sampled.dtype)
         return sampled, processed
 
 
-def _logprobs(draw: Draw, members: list[Member | None]) -> Any:
-    asked = any(member.request.theirs.logprobs is not None for member in members if member)
+def _logprobs(draw: Draw, requests: list[WorkerRequest | None]) -> Any:
+    asked = any(request.vllm_params.logprobs is not None for request in requests if request)
     return LogprobsTensors(*logprob_columns(draw)) if asked else None
 
 
@@ -54,35 +50,34 @@ class V1Sampler(_Replacement):
     def plug_ins(runner: Any) -> list[Any]:
         return list(runner.input_batch.logitsprocs.all)
 
-    def take_over(self, runner: Any, drawer: Drawer) -> None:
-        self._runner, self._drawer, self._members = runner, drawer, {}
+    def attach(self, runner: Any, step: WorkerStep) -> None:
+        self._runner, self._worker_step = runner, step
 
     def forward(self, logits: torch.Tensor, sampling_metadata: Any, *rest: Any, **named: Any) -> Any:
         batch, stock = self._runner.input_batch, super().forward  # type: ignore[misc]
         if sampling_metadata is not batch.sampling_metadata:  # profiling
             return stock(logits, sampling_metadata, *rest, **named)
         discards = self._runner.discard_request_mask.np[: len(logits)].tolist()
-        members = [self._member(row, request_id, discards[row]) for row, request_id in enumerate(batch.req_ids)]
-        draw = self._drawer.draw(logits, members)
-        if any(member.needs_theirs for member in members if member):
-            return self._with_stock(draw, members, lambda: stock(logits, sampling_metadata, *rest, **named))
-        return SamplerOutput(draw.tokens.int()[:, None], _logprobs(draw, members))
+        requests = [self._request_for(row, request_id, discards[row]) for row, request_id in enumerate(batch.req_ids)]
+        draw = self._worker_step.draw(logits, requests)
+        if any(request.needs_vllm_sampler for request in requests if request):
+            return self._with_stock(draw, requests, lambda: stock(logits, sampling_metadata, *rest, **named))
+        return SamplerOutput(draw.tokens.int()[:, None], _logprobs(draw, requests))
 
     def sample(self, *arguments: Any, **named: Any) -> tuple[torch.Tensor, Any]:
-        return self._overruled(*super().sample(*arguments, **named))  # type: ignore[misc]
+        return self._with_our_tokens(*super().sample(*arguments, **named))  # type: ignore[misc]
 
-    def _member(self, row: int, request_id: str, is_discarded: bool) -> Member | None:
-        state, member = self._runner.requests[request_id], self._members.get(request_id)
-        if member is None or member.request.theirs is not state.sampling_params:  # new, or given more input
-            self.forget([request_id])
-            member = self._members[request_id] = self._drawer.open(state.sampling_params)
+    def _request_for(self, row: int, request_id: str, is_discarded: bool) -> WorkerRequest | None:
+        state, request = self._runner.requests[request_id], self._worker_step.requests.get(request_id)
+        if request is None or request.vllm_params is not state.sampling_params:  # new, or given more input
+            request = self._worker_step.open(request_id, state.sampling_params)
         if is_discarded:
-            if not member.is_theirs:  # the runner would rewind its generator, which raises on the CPU
+            if not request.vllm_draws:  # the runner would rewind its generator, which raises on the CPU
                 self._runner.input_batch.generators.pop(row, None)
             return None
-        if member.length != len(state.output_token_ids):
-            self._drawer.catch_up(member, state.prompt_token_ids or (), state.output_token_ids)
-        return member
+        if request.length != len(state.output_token_ids):
+            request.sync_with_vllm(state.prompt_token_ids or (), state.output_token_ids)
+        return request
 
 
 class V2Sampler(_Replacement):
@@ -97,49 +92,50 @@ class V2Sampler(_Replacement):
     def plug_ins(runner: Any) -> list[Any]:
         return list(runner.sampler.logits_processors)
 
-    def take_over(self, runner: Any, drawer: Drawer) -> None:
+    def attach(self, runner: Any, step: WorkerStep) -> None:
         self._states = runner.sampler.req_states
-        self._slots, self._drawer, self._members = Slots(self._states), drawer, {}
+        self._slots, self._worker_step = Slots(self._states), step
 
     def add_request(self, req_idx: int, sampling_params: Any) -> None:
         super().add_request(req_idx, sampling_params)  # type: ignore[misc]
         if (request_id := self._states.index_to_req_id.get(req_idx)) is not None:
-            self.forget([request_id])
-            self._members[request_id] = self._drawer.open(sampling_params)
+            self._worker_step.open(request_id, sampling_params)
 
     def __call__(self, logits: torch.Tensor, input_batch: Any) -> Any:
         stock = super().__call__  # type: ignore[misc]
-        if len(logits) != len(input_batch.req_ids) or not self._members.keys() >= set(input_batch.req_ids):  # warm-up
+        if len(logits) != len(input_batch.req_ids) or not self._worker_step.requests.keys() >= set(
+            input_batch.req_ids
+        ):  # warm-up
             return stock(logits, input_batch)
         lengths = input_batch.seq_lens_cpu_upper_bound.tolist()  # exact, as there are no drafts
-        members = list(map(self._member, input_batch.req_ids, input_batch.idx_mapping_np.tolist(), lengths))
-        draw = self._drawer.draw(logits, members)
-        if any(member.needs_theirs for member in members if member):
-            return self._with_stock(draw, members, lambda: stock(logits, input_batch))
+        requests = list(map(self._request_for, input_batch.req_ids, input_batch.idx_mapping_np.tolist(), lengths))
+        draw = self._worker_step.draw(logits, requests)
+        if any(request.needs_vllm_sampler for request in requests if request):
+            return self._with_stock(draw, requests, lambda: stock(logits, input_batch))
         self._drawn = draw.tokens
         try:
             output = stock(logits, input_batch)
         finally:
             self._drawn = None
-        output.logprobs_tensors = _logprobs(draw, members)
+        output.logprobs_tensors = _logprobs(draw, requests)
         return output
 
     def sample(self, logits: torch.Tensor, *rest: Any, **named: Any) -> tuple[torch.Tensor, Any]:
         if self._drawn is not None:
             return self._drawn, logits
-        return self._overruled(*super().sample(logits, *rest, **named))  # type: ignore[misc]
+        return self._with_our_tokens(*super().sample(logits, *rest, **named))  # type: ignore[misc]
 
     def get_logprobs_dims(self, *arguments: Any, **named: Any) -> Any:
         return super().get_logprobs_dims(*arguments, **named) if self._drawn is None else None  # type: ignore[misc]
 
-    def _member(self, request_id: str, slot: int, length: int) -> Member | None:
+    def _request_for(self, request_id: str, slot: int, length: int) -> WorkerRequest | None:
         if length < self._slots.prefill_length(slot):
             return None
-        member, start = self._members[request_id], self._slots.prompt_length(slot)
-        if member.length != length - start and not member.is_theirs:
+        request, start = self._worker_step.requests[request_id], self._slots.prompt_length(slot)
+        if request.length != length - start and not request.vllm_draws:
             tokens = self._slots.tokens(slot, 0, length)
-            self._drawer.catch_up(member, tokens[:start], tokens[start:])
-        return member
+            request.sync_with_vllm(tokens[:start], tokens[start:])
+        return request
 
 
 def replacement_for(runner: Any) -> Any:
@@ -150,6 +146,6 @@ def replacement_for(runner: Any) -> Any:
     if kind is None:
         raise LookupError(f"this vLLM's runner, with a {name}, is laid out in a way that it does not know")
     for plug_in in map(type, kind.plug_ins(runner)):
-        if not (plug_in.__module__.startswith("vllm.") or facts.is_ours(plug_in)):
+        if not (plug_in.__module__.startswith("vllm.") or config.is_ours(plug_in)):
             raise LookupError(f"the logits processor {plug_in.__name__} is installed")
     return kind

@@ -1,27 +1,53 @@
-"""Does a whole step in place of vLLM's sampler, and restates the result in vLLM's tensors."""
+"""A whole step in place of vLLM's sampler, with the result restated in vLLM's tensors."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from logitsmith.hosts.vllm import translate
-from logitsmith.hosts.vllm.requests import Core, Request, describe
-from logitsmith.sampler import Step
+from logitsmith.hosts.common.rows import select_rows, to_device
+from logitsmith.hosts.vllm.requests import VllmRequest, describe
+from logitsmith.hosts.vllm.shared import SharedSampler
+from logitsmith.hosts.vllm.translate import drawn_by_vllm, scored_by_vllm
+from logitsmith.sampler import Snapshot, Step
+from logitsmith.text.stops import special_stops
 
 
-@dataclass(eq=False, slots=True)
-class Member:
-    """A request whose tokens our sampler draws and commits, so that it need not read them back."""
+class WorkerRequest(VllmRequest):
+    """A request whose tokens our sampler draws and commits, so that they need not be read back from vLLM."""
 
-    request: Request
-    is_theirs: bool  # vLLM's sampler draws its tokens
-    needs_theirs: bool  # vLLM's sampler must run, for that or for its logprobs
-    length: int | None = None  # of the output in the sampler, once it is admitted
-    output: list[int] | None = None  # kept for a logged request, to see where it ends
-    has_ended: bool = False  # though vLLM may yet run it for a step or more
+    def __init__(self, shared: SharedSampler, vllm_params: Any, earlier: Snapshot | None) -> None:
+        vocabulary = shared.sampler.vocabulary
+        super().__init__(shared, vllm_params, partial(shared.translator.for_worker, vocab_size=vocabulary.size))
+        self._earlier = earlier
+        self.vllm_draws = bool(drawn_by_vllm(vllm_params)) and not self.error
+        self.needs_vllm_sampler = self.vllm_draws or scored_by_vllm(vllm_params)
+        self.length: int | None = None  # of the output that we know of, once the request is admitted
+        # Reading tokens waits for the device. So we watch for a stop only where vLLM's own rules will not do: no
+        # record may follow a logged request's last token, and vLLM never stops at the text of a special token.
+        unknown_to_vllm = special_stops(vllm_params, vocabulary).keys() - vllm_params.all_stop_token_ids
+        self.is_watched = self.req_id is not None or bool(unknown_to_vllm)
+        self.output: list[int] = []  # kept up to date only if it is watched
+        self.is_stopped = False
+
+    def sync_with_vllm(self, prompt: Sequence[int], output: list[int]) -> None:
+        """Admit the request, or follow an output whose length is not the one that our draws gave it."""
+        self.length = len(output)
+        if self.error or self.vllm_draws:
+            return
+        if self in self._sampler:
+            # Under async scheduling vLLM's list holds placeholders for the tokens that we drew.
+            drawn = self._sampler.snapshot(self).output_ids.tolist()
+            output = drawn[: len(output)] + output[len(drawn) :]
+            self.sync(output)
+        else:
+            self.admit(prompt, output)
+        self.output, self.is_stopped = list(output) if self.is_watched else [], False
+
+    def _before_preemption(self, prompt: list[int], output: list[int]) -> Snapshot | None:
+        return self._earlier
 
 
 class Draw(NamedTuple):
@@ -30,87 +56,65 @@ class Draw(NamedTuple):
     step: Step | None
 
 
-class Drawer:
-    def __init__(self, core: Core) -> None:
-        self._core, self._sampler = core, core.sampler
-        self._unread: Step | None = None
+class WorkerStep:
+    def __init__(self, shared: SharedSampler) -> None:
+        self._shared, self._sampler = shared, shared.sampler
+        self.requests: dict[str, WorkerRequest] = {}  # by vLLM's request id
+        self._unchecked: Step | None = None  # the last step, until its errors have been read
 
-    def open(self, theirs: Any) -> Member:
-        translator, size = self._core.translator, self._sampler.vocabulary.size
-        request = self._core.open(theirs, lambda given: translator.for_worker(given, size))
-        is_theirs = bool(translate.drawn_by_vllm(theirs)) and not request.cause
-        return Member(request, is_theirs, is_theirs or translate.scored_by_vllm(theirs))
+    def open(self, request_id: str, vllm_params: Any) -> WorkerRequest:
+        """Start a request, or start it again if it was preempted or has been given more input."""
+        previous = self.requests.get(request_id)
+        earlier = self._sampler.snapshot(previous) if previous in self._sampler else None
+        self.close([request_id])
+        request = self.requests[request_id] = WorkerRequest(self._shared, vllm_params, earlier)
+        return request
 
-    def close(self, member: Member) -> None:
-        self._core.close(member.request)
+    def close(self, request_ids: Sequence[str]) -> None:
+        for request_id in request_ids:
+            if request := self.requests.pop(request_id, None):
+                self._sampler.remove(request)
 
-    def catch_up(self, member: Member, prompt: Sequence[int], output: Sequence[int]) -> None:
-        """Admit the request, or follow an output whose length is not the one that we made."""
-        request, known = member.request, member.length
-        member.length = len(output)
-        if request.cause or member.is_theirs:
-            return
-        if request.is_logged:
-            member.output, member.has_ended = list(output), False
-        try:
-            if known is None:
-                request.prompt = prompt
-                self._core.admit(request, output)
-            elif known > len(output):
-                self._sampler.rewind(request, known - len(output))
-            else:
-                self._sampler.commit([request], [output[known:]])
-        except Exception as error:
-            request.fail(describe(error))
-
-    def draw(self, logits: torch.Tensor, members: Sequence[Member | None]) -> Draw:
-        """A token for each row. A row with no member is part-way through its prefill, and gets any."""
-        self._read_errors()
-        due = {row: member for row, member in enumerate(members) if member and not member.is_theirs}
-        rows = [row for row, member in due.items() if not (member.request.cause or member.has_ended)]
-        step = self._step(logits, rows, [due[row].request for row in rows]) if rows else None
-        for member in due.values():
-            member.length = (member.length or 0) + 1
+    def draw(self, logits: torch.Tensor, requests: Sequence[WorkerRequest | None]) -> Draw:
+        """A token for each row. A row with no request is part-way through its prefill, and its token is never used."""
+        self._check_errors()
+        ours = {row: request for row, request in enumerate(requests) if request and not request.vllm_draws}
+        running = {row: request for row, request in ours.items() if not (request.error or request.is_stopped)}
+        step = self._step(logits, running) if running else None
+        for request in ours.values():
+            request.length = (request.length or 0) + 1
         tokens = logits.new_full((len(logits),), -1, dtype=torch.int64) if step is None else step.token_ids
-        if step is not None and len(rows) < len(logits):
-            tokens = tokens.new_full((len(logits),), -1).index_copy_(0, _on_device(rows, logits), tokens)
+        if step is not None and len(running) < len(logits):
+            tokens = tokens.new_full((len(logits),), -1).index_copy_(0, to_device(list(running), logits), tokens)
         if not tokens.is_cpu or tokens.min() < 0:
-            endings = _on_device([member.request.eos if member else 0 for member in members], logits)
-            tokens, self._unread = torch.where(tokens < 0, endings, tokens), step
+            endings = to_device([request.eos if request else 0 for request in requests], logits)
+            tokens, self._unchecked = torch.where(tokens < 0, endings, tokens), step
         if tokens.is_cpu:
-            self._read_errors()
-        if logged := {row: due[row] for row in rows if due[row].output is not None}:
-            self._log(logged, tokens.tolist())
-        return Draw(tokens, rows, step)
+            self._check_errors()
+        if watched := {row: request for row, request in running.items() if request.is_watched}:
+            drawn = tokens.tolist()
+            for row, request in watched.items():
+                request.output.append(drawn[row])
+                request.is_stopped = request.has_stopped(request.output)
+            self._sampler.flush()  # so that the step's records are stored before its tokens reach a client
+        return Draw(tokens, list(running), step)
 
-    def _log(self, members: dict[int, Member], tokens: list[int]) -> None:
-        """Have the step's records stored before its tokens leave, and let none follow a request's last token."""
-        for row, member in members.items():
-            output = member.output = member.output or []
-            output.append(tokens[row])
-            member.has_ended = self._core.has_ended(member.request, output)
-        self._sampler.flush()
-
-    def _step(self, logits: torch.Tensor, rows: list[int], requests: list[Request]) -> Step | None:
-        given = logits if len(rows) == len(logits) else logits.index_select(0, _on_device(rows, logits))
+    def _step(self, logits: torch.Tensor, requests: dict[int, WorkerRequest]) -> Step | None:
+        given = select_rows(logits, list(requests), self._sampler.vocabulary.size)
         try:
-            return self._sampler.step(given[:, : self._sampler.vocabulary.size], requests)
+            return self._sampler.step(given, requests.values())
         except Exception as error:
             cause = describe(error)
-            for request in requests:
+            for request in requests.values():
                 request.fail(cause)
             return None
 
-    def _read_errors(self) -> None:
+    def _check_errors(self) -> None:
         """Off the CPU this is put off for a step, so that the host never waits for the step that it has just begun."""
-        if self._unread is not None:
-            for request, cause in self._unread.errors.items():
+        if self._unchecked is not None:
+            for request, cause in self._unchecked.errors.items():
                 request.fail(cause)  # type: ignore[attr-defined]
-            self._unread = None
-
-
-def _on_device(values: list[int], logits: torch.Tensor) -> torch.Tensor:
-    return torch.tensor(values, pin_memory=logits.is_cuda).to(logits.device, non_blocking=True)
+            self._unchecked = None
 
 
 def logprob_columns(draw: Draw) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -120,13 +124,13 @@ def logprob_columns(draw: Draw) -> tuple[torch.Tensor, torch.Tensor, torch.Tenso
     values = torch.full_like(ids, -math.inf, dtype=torch.float32)
     ids[:, 0], values[:, 0], ranks = draw.tokens, 0.0, torch.ones_like(draw.tokens)
     if (step := draw.step) is not None:
-        rows = _on_device(draw.rows, ids)
+        rows = to_device(draw.rows, ids)
         ids[rows, 1:], values[rows, 1:] = step.top_token_ids, step.top_logprobs.float()
         values[rows, 0], ranks[rows] = step.logprobs.nan_to_num(0.0).float(), step.ranks.nan_to_num(1.0).long()
-    return torch.where(ids < 0, _unlisted(ids), ids).int(), values, ranks
+    return torch.where(ids < 0, _lowest_unlisted(ids), ids).int(), values, ranks
 
 
-def _unlisted(ids: torch.Tensor) -> torch.Tensor:
+def _lowest_unlisted(ids: torch.Tensor) -> torch.Tensor:
     """The lowest id that each row lacks. vLLM decodes padding too, and it would overwrite a listed token's entry."""
     width = ids.shape[1]
     seen = ids.new_zeros((len(ids), width + 2)).scatter_(1, ids.clamp(-1, width) + 1, 1)

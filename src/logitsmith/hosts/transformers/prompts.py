@@ -26,5 +26,5 @@ def for_each_prompt(sampling_params: Any, prompts: int) -> list[SamplingParams]:
 
 
 def shared_seed() -> int:
-    """A seed for unseeded rows. It comes from torch, so that `set_seed` repeats a run and ranks can agree."""
+    """The sampler's seed. It comes from torch, so that `set_seed` repeats a run and ranks can agree."""
     return int(torch.randint(2**62, ()))

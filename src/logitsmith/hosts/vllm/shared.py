@@ -1,0 +1,62 @@
+"""The one `Sampler` of a vLLM worker process."""
+
+import logging
+import random
+import weakref
+from typing import Any, ClassVar
+
+import torch
+
+from logitsmith.hosts.common.preemption import RemovedSequences
+from logitsmith.hosts.vllm import config
+from logitsmith.hosts.vllm.translate import Translator
+from logitsmith.hosts.vllm.v1_plug_ins import as_batch_processor
+from logitsmith.sampler import Sampler
+
+logger = logging.getLogger("vllm.logitsmith")  # under vLLM's own, to share its handlers and level
+
+
+class SharedSampler:
+    """Shared by all that one worker holds: `Processors`, `Worker`, and vllm-spyre's instance for each row."""
+
+    _by_config: ClassVar["weakref.WeakValueDictionary[int, SharedSampler]"] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def of(cls, vllm_config: Any, device: torch.device) -> "SharedSampler":
+        shared = cls._by_config.get(id(vllm_config))
+        if shared is None:
+            shared = cls._by_config[id(vllm_config)] = cls(vllm_config, torch.device(device))
+        return shared
+
+    def __init__(self, vllm_config: Any, device: torch.device) -> None:
+        settings = config.read_settings(vllm_config)
+        self.translator = Translator(settings, config.obstacle_to_telemetry(vllm_config))
+        if self.translator.sees_batches and vllm_config.speculative_config:
+            raise ValueError("a V1 plug-in knows one row for each request, so it cannot run with speculative decoding")
+        self.worker_draws = False  # set once `Worker` has replaced vLLM's sampler; `Processors` then does nothing
+        self._config = vllm_config  # held, so that no other object can take its id
+        self.seeds = random.Random(config.replica_name(vllm_config))  # ranks make the same calls, so they agree
+        # A whole batch can be preempted at once, and as many requests again may finish before it is back.
+        self.removed = RemovedSequences(2 * vllm_config.scheduler_config.max_num_seqs)
+        entries = self.translator.entries
+        self.sampler = Sampler(
+            config.vocab_size(vllm_config),
+            **config.vocabulary_options(vllm_config),
+            processors=[as_batch_processor(plug_in, vllm_config) if plug_in else entry for entry, plug_in in entries],
+            device=device,
+            seed=self.seeds.getrandbits(63),
+            backend=settings.backend,
+            telemetry=settings.open_telemetry() if config.writes_telemetry(vllm_config) else None,
+        )
+        self.sampler.warm_up(torch.float32)
+        self._log_settings(settings)
+
+    def _log_settings(self, settings: config.VllmSettings) -> None:
+        """A request's key for a processor that was never loaded is silently ignored, so say which ones were."""
+        for name, meant in settings.misspelt_variables().items():
+            logger.warning("logitsmith ignores %r: its setting is %s", name, meant)
+        unnamed = (*self.translator.registry.batch_processors, *self.translator.plug_ins)
+        names = [*self.sampler.processors, *(each.__name__ for each in unnamed)]
+        logger.info(
+            "logitsmith has the processors %s, and %s telemetry sink", names, "a" if settings.has_sink else "no"
+        )

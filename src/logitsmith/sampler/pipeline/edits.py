@@ -1,0 +1,64 @@
+"""Holds what the sparse processors of a step ask for."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitsmith.contracts import Edits
+from logitsmith.kernels import bitmask
+from logitsmith.sampler.instance import Notes, ProcessorInstance
+
+
+class RowEdits(NamedTuple):
+    """One row's edits. Each starts with the name of the processor that asked for it."""
+
+    masks: Sequence[tuple[str, bitmask.Mask]] = ()
+    forced: Sequence[tuple[str, int]] = ()
+    preferred: Sequence[tuple[str, int]] = ()
+    biases: Sequence[tuple[str, NDArray[np.int32], NDArray[np.float32]]] = ()  # token ids and values
+
+
+class StepEdits(Edits):
+    """The one `Edits` that every row's processors are given in turn, so that the kernel can read its arrays."""
+
+    __slots__ = ("_starts", "restricted")
+
+    def __init__(self, vocab_size: int) -> None:
+        super().__init__(vocab_size)
+        self._starts: list[tuple[int, int, str]] = []  # for each call of `edit`: its row, its first bias and its name
+        self.restricted: dict[int, RowEdits] = {}  # the rows that have a mask, or a forced or preferred token
+
+    def run(self, row: int, instances: Iterable[ProcessorInstance], notes: Notes) -> None:
+        """Call each processor's `edit`. Rows must come in ascending order."""
+        try:
+            for instance in instances:
+                self._source = instance.name
+                self._starts.append((row, len(self._tokens), instance.name))
+                instance.edit(self, notes)
+        finally:
+            if self._masks or self._forced or self._preferred:
+                self.restricted[row] = RowEdits(self._masks, self._forced, self._preferred)
+                self._masks, self._forced, self._preferred = [], [], []
+
+    def bias_count(self) -> int:
+        return len(self._tokens)
+
+    def bias_arrays(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        """All rows' token ids and values, with no copy. No edit may follow this."""
+        return np.frombuffer(self._tokens, np.int32), np.frombuffer(self._values, np.float32)
+
+    def of_row(self, row: int) -> RowEdits:
+        """Few steps need a row's biases by name, so they are picked out only here."""
+        first, last = bisect_left(self._starts, (row,)), bisect_left(self._starts, (row + 1,))
+        following = self._starts[last : last + 1] or [(row + 1, len(self._tokens), "")]
+        biases = [
+            (name, np.asarray(self._tokens[start:end]), np.asarray(self._values[start:end]))
+            for (_, start, name), (_, end, _) in pairwise(self._starts[first:last] + following)
+            if start < end
+        ]
+        masks, forced, preferred, _ = self.restricted.get(row, RowEdits())
+        return RowEdits(masks, forced, preferred, biases)

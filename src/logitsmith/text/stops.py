@@ -1,0 +1,98 @@
+"""The stop rules: the one statement of where an output ends, for the engine and every host."""
+
+from collections.abc import Container, Sequence
+from typing import Protocol
+
+from logitsmith.contracts import Vocabulary
+from logitsmith.text.detokenizer import Detokenizer
+from logitsmith.text.stop_strings import StopStrings
+
+
+class StopParams(Protocol):
+    """The fields that the rules read. vLLM's parameters have them under the same names as ours."""
+
+    @property
+    def stop(self) -> Sequence[str]: ...
+    @property
+    def stop_token_ids(self) -> Sequence[int]: ...
+    @property
+    def min_tokens(self) -> int: ...
+    @property
+    def ignore_eos(self) -> bool: ...
+    @property
+    def skip_special_tokens(self) -> bool: ...
+    @property
+    def include_stop_str_in_output(self) -> bool: ...
+
+
+class StopChecker:
+    """Reads one output token by token, gives out its text, and says where it stops. Length limits are the caller's.
+
+    - An EOS (unless `ignore_eos`) or one of `stop_token_ids` stops it, also as the last of the given `output_ids`.
+    - A token after the first `min_tokens` stops it by completing a stop string. None in `output_ids` does.
+    - A special token that is skipped is not text, but it stops the output if a stop string is its whole text.
+    """
+
+    def __init__(
+        self,
+        params: StopParams,
+        vocabulary: Vocabulary,
+        output_ids: Sequence[int] = (),
+        *,
+        eos_token_ids: Container[int] | None = None,
+        wants_text: bool = False,
+    ) -> None:
+        """Tokens are decoded only for stop strings, or if the caller `wants_text`: either needs a tokenizer."""
+        self._params = params
+        eos_token_ids = vocabulary.eos_token_ids if eos_token_ids is None else eos_token_ids
+        self._eos_ids = () if params.ignore_eos else eos_token_ids
+        self._stop_ids = frozenset(params.stop_token_ids or ())
+        self._strings = StopStrings(params.stop or (), include=params.include_stop_str_in_output)
+        self._detokenizer: Detokenizer | None = None
+        self._special_stops: dict[int, str] = {}
+        if vocabulary.tokenizer is not None and (wants_text or params.stop):
+            skipped = vocabulary.special_token_ids if params.skip_special_tokens else ()
+            self._detokenizer = Detokenizer(vocabulary.token_bytes, skipped)
+            self._special_stops = special_stops(params, vocabulary)
+            self._strings.push("".join(map(self._detokenizer.push, output_ids)), armed=False)
+            self._strings.flush()
+        self.length = len(output_ids)
+        self.has_stopped = False
+        self.stop_reason: str | int | None = None  # the stop string or stop token; None for EOS
+        if output_ids:
+            self._check_token(output_ids[-1])
+
+    def push(self, token_id: int) -> str:
+        """Take the next token, and return the text that is now final."""
+        self.length += 1
+        piece = self._detokenizer.push(token_id) if self._detokenizer else ""
+        armed = self.length > self._params.min_tokens
+        if self._check_token(token_id):
+            return self.flush() + (piece if self._params.include_stop_str_in_output else "")
+        if armed and (stop := self._special_stops.get(token_id)):
+            self.has_stopped, self.stop_reason = True, stop
+            return self.flush() + (stop if self._params.include_stop_str_in_output else "")
+        text, stop = self._strings.push(piece, armed=armed)
+        if stop:
+            self.has_stopped, self.stop_reason = True, stop
+        return text
+
+    def flush(self) -> str:
+        """The text that was held back as the possible start of a stop string, for an output that ends otherwise."""
+        return self._strings.flush()
+
+    def _check_token(self, token_id: int) -> bool:
+        """Stop if this is an EOS or a stop token, and return whether it is."""
+        if token_id not in self._eos_ids and token_id not in self._stop_ids:
+            return False
+        self.has_stopped, self.stop_reason = True, None if token_id in self._eos_ids else token_id
+        return True
+
+
+def special_stops(params: StopParams, vocabulary: Vocabulary) -> dict[int, str]:
+    """The skipped special tokens whose whole text is a stop string, each with that string."""
+    if not params.stop or not params.skip_special_tokens or vocabulary.tokenizer is None:
+        return {}
+    stops = {stop.encode(errors="surrogatepass"): stop for stop in params.stop}
+    spellings = vocabulary.token_bytes
+    return {token: stops[spellings[token]] for token in vocabulary.special_token_ids if spellings[token] in stops}

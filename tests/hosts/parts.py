@@ -8,6 +8,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from logitsmith import DenseProcessor, Processor
 
 EOS, VOCAB = 256, 257
+END = 255  # "<end>", in `tokenizer_with_end` only
 
 
 def tiny_model(seed=0):
@@ -21,6 +22,15 @@ def byte_tokenizer():
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>", padding_side="left")
+
+
+def tokenizer_with_end():
+    """As `byte_tokenizer`, but a special token that is not EOS has the last byte's id, so the model still fits."""
+    alphabet = [*sorted(pre_tokenizers.ByteLevel.alphabet())[:END], "<end>"]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(["<end>"])
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>", padding_side="left")
 
 
@@ -74,3 +84,19 @@ class TopTwo(DenseProcessor):
     @classmethod
     def apply(cls, logits, rows):
         return logits.masked_fill(logits < logits.topk(2).values[:, 1:], -torch.inf)
+
+
+class LuckyNumber(Processor):
+    """Writes the two bytes of `history.random(0)` in turn, after `zeros` tokens that show nothing of it."""
+
+    name = "lucky_number"
+
+    class Config(pydantic.BaseModel):
+        zeros: int = 0
+
+    def edit(self, history, edits):
+        position, digits = len(history.output_ids), divmod(int(history.random(0) * EOS**2), EOS)
+        edits.force(0 if position < self.config.zeros else digits[position % 2])
+
+
+PROCESSORS = [f"{__name__}:{each.__name__}" for each in (Checksum, FailAt, TopTwo, LuckyNumber)]

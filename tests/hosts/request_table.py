@@ -1,0 +1,123 @@
+"""Requests on which every host must agree with `LLM`. The live vLLM tests send them too."""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from logitsmith import SamplingParams
+from tests.hosts.parts import END, EOS, tokenizer_with_end
+
+LENGTH = 6  # `max_tokens`, where a request sets none
+# Each is longer than a step's budget, and its output crosses into a second block of the cache.
+LONG = [np.random.default_rng(seed).integers(END, size=29).tolist() for seed in range(4)]
+
+_TOKENIZER = tokenizer_with_end()
+_VLLM_FIELDS = {
+    *("allowed_token_ids", "logit_bias", "repetition_penalty", "frequency_penalty", "presence_penalty"),
+    *("temperature", "top_k", "top_p", "min_p", "seed"),
+    *("min_tokens", "max_tokens", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens"),
+}
+
+
+class Outcome(NamedTuple):
+    """A request's output as `LLM` reports it, with no padding and no EOS that stands for something else."""
+
+    token_ids: list[int]
+    finish_reason: str
+
+
+class Request(NamedTuple):
+    name: str
+    prompt: list[int]
+    fields: dict[str, Any]
+    length: int = LENGTH  # of its output
+    finish_reason: str = "length"
+    stops_at_special_token: bool = False  # by a stop string, which is a rule that vLLM lacks
+    vllm_draws_on: tuple[str, ...] = ()  # the runners on which `Processors` leaves its seed to vLLM's stream
+
+    @property
+    def params(self):
+        return SamplingParams(**{"max_tokens": LENGTH} | self.fields)
+
+    @property
+    def vllm_fields(self):
+        theirs = {name: value for name, value in self.fields.items() if name in _VLLM_FIELDS}
+        ours = {name: value for name, value in self.fields.items() if name not in _VLLM_FIELDS}
+        return {"max_tokens": LENGTH, **theirs, "extra_args": {"logitsmith": json.dumps(ours)} if ours else None}
+
+
+def outcome_in_vllm(request, output, route, runner):
+    """A plug-in can end a request only by forcing EOS, so a failure and a stop at a special token each leave one."""
+    token_ids, finish_reason = list(output.token_ids), output.finish_reason
+    if route == "Processors" and runner in request.vllm_draws_on:
+        return None
+    if request.finish_reason != "error" and not request.stops_at_special_token:
+        return Outcome(token_ids, finish_reason)
+    if (token_ids[-1], finish_reason) != (EOS, "stop"):
+        return Outcome(token_ids, "was not forced to EOS")
+    return Outcome(token_ids[:-1], request.finish_reason)
+
+
+def outcomes_in_llm(llm, requests):
+    results = llm.generate([request.prompt for request in requests], [request.params for request in requests])
+    return [Outcome(result.choices[0].token_ids, result.choices[0].finish_reason) for result in results]
+
+
+def by_name(requests, outcomes):
+    """For a comparison that names what differs. An outcome of None is that of a request which is not compared."""
+    return {request.name: outcome for request, outcome in zip(requests, outcomes, strict=True) if outcome}
+
+
+def _greedy(**fields):
+    return {"temperature": 0, **fields}
+
+
+def _saying(text, **fields):
+    return _greedy(processors={"golden_token_injector": {"expected_token_ids": _TOKENIZER.encode(text)}}, **fields)
+
+
+def _failing_at(position, **fields):
+    return _greedy(processors={"fail_at": {"position": position}}, **fields)
+
+
+_CHECKED = {"processors": {"checksum": {}}}
+_PENALTIES = {"repetition_penalty": 1.5, "frequency_penalty": 0.5}
+_FURTHER_SAMPLER = {"temperature": 1.5, "typical_p": 0.8, "top_p": 0.9}
+_A, _B, _C = _TOKENIZER.encode("abc")
+
+REQUESTS = [
+    Request("a stateful processor", LONG[0], _greedy(**_CHECKED)),
+    Request("penalties and a bias", LONG[1], _greedy(**_CHECKED, **_PENALTIES, logit_bias={7: 3})),
+    Request("a seed, a further sampler and top-p", LONG[2], {"seed": 1, **_FURTHER_SAMPLER, **_CHECKED}),
+    Request("a seed and penalties", LONG[3], {"seed": 2, **_PENALTIES, **_CHECKED}, vllm_draws_on=("V2",)),
+    Request("a seed alone", [1], {"seed": 3, "top_k": 20}, vllm_draws_on=("V1", "V2")),
+    Request("a seed and a random sampler", [2], {"seed": 4, "top_p": 0.95, "xtc_probability": 0.5}),
+    Request("nothing of ours", [3], _greedy()),
+    Request("a built-in ban", [4], _greedy(no_repeat_ngram_size=1, allowed_token_ids=list(range(8)))),
+    Request("max_tokens", [5], _greedy(**_CHECKED, max_tokens=2), 2),
+    Request("EOS", [6], _saying("a<eos>b"), 2, "stop"),
+    Request("an ignored EOS", [6], _saying("a<eos>bcde", ignore_eos=True)),
+    Request(
+        "EOS after min_tokens", [7], _greedy(min_tokens=3, logit_bias={EOS: 50}, no_repeat_ngram_size=1), 4, "stop"
+    ),
+    Request("a stop token", [8], _saying("abcabc", stop_token_ids=[_C]), 3, "stop"),
+    Request("a stop string", [9], _saying("abcabc", stop=["x", "ca"]), 4, "stop"),
+    Request("a stop string that starts in the prompt", [_A], _saying("bcabca", stop=["ab"]), 4, "stop"),
+    Request("a stop string before min_tokens", [9], _saying("abcabc", stop=["b"], min_tokens=2), 5, "stop"),
+    Request("a part of a special token", [10], _saying("a<end>b<cd", stop=["<"]), 4, "stop"),
+    Request("a stop string around a special token", [10], _saying("ca<end>bcc", stop=["ab"]), 4, "stop"),
+    Request("a special token as text", [10], _saying("a<end>b<cd", stop=["<"], skip_special_tokens=False), 2, "stop"),
+    Request("a special token's whole text", [11], _saying("ab<end>cde", stop=["<end>"]), 3, "stop", True),
+    Request(
+        "a special token's whole text before min_tokens",
+        [11],
+        _saying("a<end>b<end>cd", stop=["<end>"], min_tokens=2),
+        4,
+        "stop",
+        True,
+    ),
+    Request("a processor that raises", [12], _failing_at(3), 3, "error"),
+    Request("a processor that raises at once", [13], _failing_at(0), 0, "error"),
+    Request("no token left", [14], _greedy(allowed_token_ids=[_A, _B], no_repeat_ngram_size=1), 2, "error"),
+]

@@ -5,7 +5,9 @@ import json
 import pytest
 from vllm.exceptions import VLLMValidationError
 
+from logitsmith import LLM
 from tests.hosts.parts import EOS, VOCAB, byte_tokenizer, obeys_checksum
+from tests.hosts.request_table import REQUESTS, by_name, outcome_in_vllm, outcomes_in_llm
 from tests_hosts import expected
 from tests_hosts.expected import PROMPTS, check_log, logged
 
@@ -29,6 +31,25 @@ class BothRoutes:
             outputs = engine.tokens(PROMPTS, *fields)
         assert outputs == list(map(expected.tokens, PROMPTS, fields))
         assert obeys_checksum(PROMPTS[0], outputs[0])
+
+    def test_the_table_of_requests_gives_what_it_gives_in_llm(self, engine, tiny, host):
+        llm, worker_cls = LLM(tiny, processors=expected.NAMES), engine.runner.vllm_config.parallel_config.worker_cls
+        where = "Worker" if worker_cls.startswith("logitsmith") else "Processors", "V1" if host == "v1" else "V2"
+
+        def compare(requests):
+            outputs = engine.complete([each.prompt for each in requests], *(each.vllm_fields for each in requests))
+            outcomes = [outcome_in_vllm(*pair, *where) for pair in zip(requests, outputs, strict=True)]
+            outcomes, reference = by_name(requests, outcomes), by_name(requests, outcomes_in_llm(llm, requests))
+            assert outcomes == {name: reference[name] for name in outcomes}
+
+        has_end = "<end>" in llm.tokenizer.get_vocab()
+        requests = [each for each in REQUESTS if has_end or not each.stops_at_special_token]
+        # On a CPU, the V1 runner's own sampler dies if a seeded prompt is read in chunks.
+        alone = [each for each in requests if "seed" in each.fields and where == ("Processors", "V1")]
+        with engine.preempting():
+            compare([each for each in requests if each not in alone])
+        for request in alone:
+            compare([request._replace(prompt=request.prompt[:8])])
 
     def test_a_fault_ends_only_its_request(self, engine, log):
         failing = GREEDY | {"extra_args": {"fail_at": {"position": 2}}, "max_tokens": 4}

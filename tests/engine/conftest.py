@@ -2,6 +2,7 @@ import pytest
 
 from logitsmith import LLM
 from tests.engine.tiny import Script, save_model
+from tests.leaks import assert_idle
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +23,7 @@ def make_llm(folder):
 
     yield make
     for llm in made:
-        llm._engine.check_idle()
+        assert_idle(llm._engine)
         assert not llm._inboxes
 
 

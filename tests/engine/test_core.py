@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from logitsmith import LLM, InvalidRequest, Processor, SamplingParams
 from logitsmith.engine.results import add_delta, empty_result
 from tests.engine.tiny import drain, random_prompts
+from tests.leaks import assert_idle
 
 ENDLESS = SamplingParams(ignore_eos=True)
 
@@ -45,7 +46,7 @@ def test_under_churn_every_request_equals_its_solo_run(cramped, events):
         if victim is not None and victim < len(requests):
             deltas += engine.abort(requests[victim].id)
     deltas += drain(engine)
-    engine.check_idle()
+    assert_idle(engine)
     assert sum(bool(delta.finish_reason) for delta in deltas) == sum(request.params.n for request in requests)
     for request in requests:
         result, (solo,) = empty_result(request), cramped.generate(request.prompt_ids, request.params)
@@ -100,7 +101,7 @@ def test_counts_and_the_idle_check(make_llm):
     assert (counts.running, counts.waiting, counts.cache_usage) == (2, 1, 0.5)
     assert (counts.prompt_tokens, counts.generated_tokens) == (3, 2)
     with pytest.raises(RuntimeError, match="not idle"):
-        engine.check_idle()
+        assert_idle(engine)
     with pytest.raises(ValueError, match="already in the engine"):
         engine.submit(request)
     assert len(engine.abort(request.id)) == 3

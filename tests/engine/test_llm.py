@@ -7,6 +7,7 @@ import logitsmith
 from logitsmith import InvalidRequest, SamplingParams
 from tests import manual
 from tests.engine.tiny import CONTEXT, VOCAB, random_prompts
+from tests.leaks import assert_idle
 
 SEEDED = SamplingParams(max_tokens=8, seed=3, ignore_eos=True)
 HELLO = [{"role": "user", "content": "hello"}]
@@ -143,7 +144,7 @@ def test_an_exception_anywhere_in_a_step_leaves_the_engine_clean(make_llm, monke
     monkeypatch.setattr(owner, name, interrupted)
     with pytest.raises(error):
         llm.generate(list("abc"), SEEDED)
-    llm._engine.check_idle()
+    assert_idle(llm._engine)
     assert llm.generate(list("abc"), SEEDED) == expected
 
 

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from logitsmith import LLM, SamplingParams
 from logitsmith.engine.model.loading import ARCHITECTURES
 from tests.engine.tiny import END, EOS, random_prompts, save_model
+from tests.leaks import assert_idle
 
 WINDOW = {"sliding_window": 11}
 MIXED = WINDOW | {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
@@ -52,7 +53,7 @@ def test_greedy_equals_transformers_with_chunked_prefill_and_preemption(model_ty
         ours = [detail.logprob for detail in result.prompt_details[1:] + choice.details]
         assert ours == pytest.approx(logprobs_of(model, prompt + choice.token_ids), abs=2e-4)
     assert llm._engine.counts().preemptions > 0
-    llm._engine.check_idle()
+    assert_idle(llm._engine)
 
 
 def test_a_real_model_equals_transformers_under_preemption(model_name, tokenizer):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from logitsmith import Processor, Sampler, SamplingParams
-from logitsmith.testing import reference
+from tests.kernels import reference
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 EOS = 0

@@ -9,7 +9,7 @@ from scipy import stats
 
 from logitsmith import SamplingParams
 from logitsmith.kernels import rng
-from logitsmith.testing import reference
+from tests.kernels import reference
 from tests.kernels.strategies import make_row
 
 SEQUENCES, STEPS = 200, 20

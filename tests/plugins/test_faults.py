@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from logitsmith import InvalidRequest, Processor
+from tests.leaks import live_slots
 from tests.plugins.parts import FALLING, GREEDY, dense, loaded, sparse, step, tokens, using
 
 Ban = sparse("ban", lambda _, edits: edits.ban([0]))
@@ -137,7 +138,7 @@ def test_an_exception_in_init_is_a_refusal():
     sampler = loaded([sparse("bad", lambda *_: None, __init__=lambda _: fail())])
     with pytest.raises(InvalidRequest, match=r"processors\.bad: KeyError"):
         sampler.add("x", using("bad"))
-    assert len(sampler) == sampler._state.live_slots == 0
+    assert len(sampler) == live_slots(sampler) == 0
 
 
 def test_the_text_of_an_exception_is_one_short_printable_line():

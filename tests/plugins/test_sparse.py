@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from logitsmith import InvalidRequest, Processor, Sampler, SamplingParams
+from tests.leaks import live_slots
 from tests.plugins.parts import FALLING, GREEDY, drawn_from, loaded, softmax, sparse, step, tokens, using
 
 INF = math.inf
@@ -208,4 +209,4 @@ def test_a_bad_choice_is_refused_at_admission(fields, words):
     sampler = loaded([BanAfter])
     with pytest.raises(InvalidRequest, match=words):
         sampler.add("a", SamplingParams(**fields))
-    assert len(sampler) == sampler._state.live_slots == 0
+    assert len(sampler) == live_slots(sampler) == 0

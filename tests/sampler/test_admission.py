@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from logitsmith import InvalidRequest, Sampler, SamplingParams
+from tests.leaks import live_slots
 
 
 @pytest.mark.parametrize(
@@ -25,7 +26,7 @@ def test_a_refused_request_leaves_nothing_behind(fields):
     sampler = Sampler(8)
     with pytest.raises(InvalidRequest, match=next(iter(fields))):
         sampler.add("a", SamplingParams(**fields))
-    assert (len(sampler), sampler._state.live_slots) == (0, 0)
+    assert (len(sampler), live_slots(sampler)) == (0, 0)
 
 
 @pytest.mark.parametrize("name", ["prompt_ids", "output_ids"])

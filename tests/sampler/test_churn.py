@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from logitsmith import SamplingParams
 from logitsmith.kernels.state import State
 from tests.kernels.harness import Request, Target, check_step
+from tests.leaks import live_slots
 
 SIZE = 300
 KINDS = [
@@ -98,7 +99,7 @@ def test_every_row_equals_the_reference(backend, seed, actions):
     batch = Batch(backend, seed)
     for action in actions:
         batch.play(action)
-    assert batch.sampler._state.live_slots == len(batch.requests)
+    assert live_slots(batch.sampler) == len(batch.requests)
 
 
 def test_the_simulation_notices_a_rewind_that_leaves_the_penalties(monkeypatch):

@@ -11,6 +11,7 @@ from logitsmith import LLM, InvalidRequest, SamplingParams
 from logitsmith.cli import main
 from logitsmith.telemetry import JsonLinesSink, ValkeySink, read_jsonl, read_valkey
 from tests.engine.tiny import drain, random_prompts, save_model
+from tests.leaks import assert_idle
 from tests.telemetry.parts import Gate, assert_stats, logged
 
 STATS = ("logit", "entropy", "log_z", "log_z_temperature")
@@ -41,7 +42,7 @@ def test_records_match_the_models_logits_under_chunked_prefill_and_preemption(ti
             assert_stats(traces[name, choice.index], logits, 0.7)
             assert_stats(read_valkey(valkey.url, name, choice=choice.index), logits, 0.7)
     assert len(path.read_text().splitlines()) == sum(map(len, traces.values()))
-    llm._engine.check_idle()
+    assert_idle(llm._engine)
 
 
 def test_a_reply_waits_for_its_records_and_no_other_request_does(tiny, valkey, make_telemetry):
@@ -74,7 +75,7 @@ def test_abort_and_reset_do_not_wait_and_mark_what_is_not_yet_stored(tiny, make_
     (last,) = end(engine)
     gate.opened.set()
     assert last.telemetry_lost == 2
-    engine.check_idle()
+    assert_idle(engine)
 
 
 def test_a_bad_req_id_is_refused_before_anything_runs(tiny, path, make_telemetry):

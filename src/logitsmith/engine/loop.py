@@ -115,14 +115,6 @@ class Engine:
         load = len(scheduler.running), len(scheduler.waiting) + preparing, scheduler.cache.used / scheduler.cache.size
         return Counts(*load, self._prompt_tokens, self._generated_tokens, self._preemptions)
 
-    def check_idle(self) -> None:
-        """Raise unless the engine holds nothing, as it must once every request has ended."""
-        counts = self.counts()
-        if self.busy or len(self.sampler) or counts.running or counts.waiting or counts.cache_usage:
-            raise RuntimeError(
-                f"the engine is not idle: {len(self._live)} requests, {len(self.sampler)} slots, {counts}"
-            )
-
     def _queue_prepared(self) -> list[Delta]:
         deltas = []
         for request in [request for request in self._preparing.values() if request.ready.done()]:

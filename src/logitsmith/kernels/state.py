@@ -48,10 +48,6 @@ class State:
         self._entries_used = 0
         self._default_mask = NONE if default_mask is None else self._store_mask(default_mask)
 
-    @property
-    def live_slots(self) -> int:
-        return len(self.slots) - len(self._free_slots)
-
     def open(
         self, settings: NDArray[np.void], entries: NDArray[np.void], mask: bitmask.Mask | None, key: int, position: int
     ) -> int:

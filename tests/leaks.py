@@ -1,0 +1,11 @@
+"""What a sampler or an engine still holds."""
+
+
+def live_slots(sampler):
+    return len(sampler._state.slots) - len(sampler._state._free_slots)
+
+
+def assert_idle(engine):
+    """An engine must hold nothing once every request has ended."""
+    counts = engine.counts()
+    assert not (engine.busy or len(engine.sampler) or counts.running or counts.waiting or counts.cache_usage), counts

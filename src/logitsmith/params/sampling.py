@@ -167,9 +167,10 @@ class SamplingParams(pydantic.BaseModel):
     stats: bool = _parameter(False, "observe", "Report each token's logit, entropy and log-normalisers.")
 
     def __init__(self, /, **fields: Any) -> None:
-        outer, nested = _split_nested(_without_nulls(fields))
+        known = field_keys(type(self))
+        outer, nested = _split_nested(_without_nulls(limit_unknown_keys(fields, known)))
         try:
-            super().__init__(**limit_unknown_keys(outer | nested, field_keys(type(self))))
+            super().__init__(**outer | limit_unknown_keys(nested, known))
         except pydantic.ValidationError as error:
             raise from_validation_error(error) from None
         for name in nested.keys() & outer.keys() & field_keys(SamplingParams):

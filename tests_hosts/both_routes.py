@@ -42,12 +42,10 @@ class BothRoutes:
             outcomes, reference = by_name(requests, outcomes), by_name(requests, outcomes_in_llm(llm, requests))
             assert outcomes == {name: reference[name] for name in outcomes}
 
-        has_end = "<end>" in llm.tokenizer.get_vocab()
-        requests = [each for each in REQUESTS if has_end or not each.stops_at_special_token]
         # On a CPU, the V1 runner's own sampler dies if a seeded prompt is read in chunks.
-        alone = [each for each in requests if "seed" in each.fields and where == ("Processors", "V1")]
+        alone = [each for each in REQUESTS if "seed" in each.fields and where == ("Processors", "V1")]
         with engine.preempting():
-            compare([each for each in requests if each not in alone])
+            compare([each for each in REQUESTS if each not in alone])
         for request in alone:
             compare([request._replace(prompt=request.prompt[:8])])
 

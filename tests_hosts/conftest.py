@@ -45,7 +45,7 @@ def tiny(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("tiny")
     parts.tiny_model().save_pretrained(folder)
-    parts.byte_tokenizer().save_pretrained(folder)
+    parts.tokenizer_with_end().save_pretrained(folder)
     return str(folder)
 
 

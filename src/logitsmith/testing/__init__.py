@@ -1,4 +1,4 @@
-"""The conformance kit for processors. The float64 reference beside it serves this project's own tests."""
+"""The conformance kit for processors."""
 
 from logitsmith.testing.conformance import ConformanceError, Report, check_processor
 

@@ -1,33 +1,41 @@
-"""For a host that gives no request ids, and brings a preempted request back as if it were new."""
+"""What a host must carry across a preemption, and how to find it again if the request comes back with no id."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from logitsmith.params import SamplingParams
 from logitsmith.sampler import Snapshot
 
 
-class RemovedSequences:
-    """The latest snapshots of sequences that have left, among which a returning request is known by its tokens."""
+class Saved(NamedTuple):
+    snapshot: Snapshot
+    error: str | None  # if the request has failed, and the host is being handed EOS for it
+
+
+class RemovedRequests:
+    """The latest requests that have left the batch, among which a returning one is known by its tokens."""
 
     def __init__(self, capacity: int) -> None:
-        self._snapshots: deque[Snapshot] = deque(maxlen=capacity)  # newest first
+        self._saved: deque[Saved] = deque(maxlen=capacity)  # newest first
 
-    def add(self, snapshot: Snapshot) -> None:
-        self._snapshots.appendleft(snapshot)
+    def add(self, saved: Saved) -> None:
+        self._saved.appendleft(saved)
 
     def claim(
-        self, params: SamplingParams, prompt: list[int], output: Sequence[int], others: Iterable[Snapshot]
-    ) -> Snapshot | None:
-        """The snapshot that this request continues. `others` are of sequences that may have left unannounced."""
-        matches = [
-            each
-            for each in (*self._snapshots, *others)
-            if each.output_ids.tolist() == output[: len(each.output_ids)]
-            and each.prompt_ids.tolist() == prompt
-            and each.params.model_dump() == params.model_dump()
-        ]
-        # The host drew one more token after the sequence's last step with us.
-        best = min(matches, key=lambda each: abs(len(each.output_ids) + 1 - len(output)), default=None)
-        self._snapshots = deque((each for each in self._snapshots if each is not best), self._snapshots.maxlen)
+        self, params: SamplingParams, prompt: list[int], output: list[int], others: Iterable[Saved]
+    ) -> Saved | None:
+        """The request that this one continues, if any. `others` are requests that may have left unannounced."""
+        matches = [each for each in (*self._saved, *others) if _leads_to(each.snapshot, params, prompt, output)]
+        # Normally the host has drawn one more token since the request's last step with us.
+        best = min(matches, key=lambda each: abs(len(each.snapshot.output_ids) + 1 - len(output)), default=None)
+        self._saved = deque((each for each in self._saved if each is not best), self._saved.maxlen)
         return best
+
+
+def _leads_to(snapshot: Snapshot, params: SamplingParams, prompt: list[int], output: list[int]) -> bool:
+    return (
+        snapshot.output_ids.tolist() == output[: len(snapshot.output_ids)]
+        and snapshot.prompt_ids.tolist() == prompt
+        and snapshot.params.model_dump() == params.model_dump()
+    )

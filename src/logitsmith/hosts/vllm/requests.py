@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from logitsmith.hosts.common.preemption import Saved
 from logitsmith.hosts.common.rows import without_placeholders
 from logitsmith.hosts.vllm.shared import SharedSampler, logger
 from logitsmith.params import InvalidRequest, SamplingParams
-from logitsmith.sampler import Snapshot
 from logitsmith.text.stops import StopChecker
 
 
@@ -27,6 +27,7 @@ class VllmRequest:
         self.eos = next((token for token in endings if token is not None), 0)  # the token that we end it with
         self.error: str | None = None
         self._logged_error: str | None = None
+        self._saved: Saved | None = None  # of a request that had failed before it was preempted
         self._stops: StopChecker | None = None
         self.params = SamplingParams()
         try:
@@ -40,14 +41,22 @@ class VllmRequest:
         """Put the request in the sampler, which can be done only once its tokens can be read."""
         try:
             prompt = without_placeholders(prompt, self._sampler.vocabulary.size)
-            if output and self.params.seed is None and (earlier := self._before_preemption(prompt, output)):
-                # Its past keeps its random numbers. The new seed is in case `earlier` is of a twin that still runs.
+            saved = self._before_preemption(prompt, output) if output else None
+            if saved and saved.error and output[-1] == self.eos:
+                self.error, self._saved = saved.error, saved
+            elif saved and self.params.seed is None:
+                # Its past keeps its random numbers. The new seed is in case `saved` is of a twin that still runs.
                 now: dict[str, Any] = {"params": self.params, "prompt_ids": prompt, "output_ids": output}
-                self._sampler.restore(self, dataclasses.replace(earlier, **now), self._shared.seeds.getrandbits(63))
+                snapshot = dataclasses.replace(saved.snapshot, **now)
+                self._sampler.restore(self, snapshot, seed=self._shared.seeds.getrandbits(63))
             else:
                 self._sampler.add(self, self.params, prompt_ids=prompt, output_ids=output)
         except Exception as error:
             self.fail(describe(error))
+
+    def save(self) -> Saved | None:
+        """What it needs if vLLM preempts it. None if it was never admitted."""
+        return Saved(self._sampler.snapshot(self), self.error) if self in self._sampler else self._saved
 
     def sync(self, output: list[int]) -> None:
         try:
@@ -62,7 +71,7 @@ class VllmRequest:
         try:
             if self._stops is None or len(output) < self._stops.length:
                 eos = [self.vllm_params.eos_token_id]
-                self._stops = StopChecker(self.vllm_params, self._sampler.vocabulary, output[:-1], eos_token_ids=eos)
+                self._stops = StopChecker(self.vllm_params, self._sampler.vocabulary, eos_token_ids=eos)
             for token in output[self._stops.length :]:
                 self._stops.push(token)
         except Exception as error:
@@ -79,8 +88,8 @@ class VllmRequest:
             logger.error("a request is forced to EOS: %r", cause)
         self._logged_error = cause
 
-    def _before_preemption(self, prompt: list[int], output: list[int]) -> Snapshot | None:
-        """The state that the request had before vLLM preempted it. Each route has its own way to find that."""
+    def _before_preemption(self, prompt: list[int], output: list[int]) -> Saved | None:
+        """What `save` gave before vLLM preempted the request. Each route has its own way to find that."""
         raise NotImplementedError
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from logitsmith.hosts.common.preemption import RemovedSequences
+from logitsmith.hosts.common.preemption import RemovedRequests
 from logitsmith.hosts.vllm import config
 from logitsmith.hosts.vllm.translate import Translator
 from logitsmith.hosts.vllm.v1_plug_ins import as_batch_processor
@@ -37,7 +37,7 @@ class SharedSampler:
         self._config = vllm_config  # held, so that no other object can take its id
         self.seeds = random.Random(config.replica_name(vllm_config))  # ranks make the same calls, so they agree
         # A whole batch can be preempted at once, and as many requests again may finish before it is back.
-        self.removed = RemovedSequences(2 * vllm_config.scheduler_config.max_num_seqs)
+        self.removed = RemovedRequests(2 * vllm_config.scheduler_config.max_num_seqs)
         entries = self.translator.entries
         self.sampler = Sampler(
             config.vocab_size(vllm_config),

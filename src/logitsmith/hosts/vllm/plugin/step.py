@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from logitsmith.hosts.common.handover import Handover, choose_handover, hand_over
+from logitsmith.hosts.common.preemption import Saved
 from logitsmith.hosts.common.rows import force_tokens, select_rows
 from logitsmith.hosts.vllm.requests import VllmRequest, describe
 from logitsmith.hosts.vllm.shared import SharedSampler
-from logitsmith.sampler import Snapshot
 
 
 class PluginRequest(VllmRequest):
@@ -45,15 +45,19 @@ class PluginRequest(VllmRequest):
         self.synced_length = len(output)
         return not self.error
 
+    def save(self) -> Saved | None:
+        saved = super().save()
+        return saved and Saved(saved.snapshot, saved.error or self.row_error)
+
     def remove(self) -> None:
         """Take it out of the sampler. vLLM does not say whether it has finished or will come back."""
-        if self in self._sampler and self.handover and self.params.seed is None:
-            self._shared.removed.add(self._sampler.snapshot(self))
+        if self.handover and (saved := self.save()):
+            self._shared.removed.add(saved)
         self._sampler.remove(self)
 
-    def _before_preemption(self, prompt: list[int], output: list[int]) -> Snapshot | None:
+    def _before_preemption(self, prompt: list[int], output: list[int]) -> Saved | None:
         # The V2 interface never says that a request has left, so its earlier self may still be among the neighbours.
-        others = [self._sampler.snapshot(each) for each in self._neighbours if each in self._sampler]
+        others = [saved for each in self._neighbours if (saved := each.save())]
         return self._shared.removed.claim(self.params, prompt, output, others)
 
 

@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from logitsmith.hosts.common.preemption import Saved
 from logitsmith.hosts.common.rows import select_rows, to_device
 from logitsmith.hosts.vllm.requests import VllmRequest, describe
 from logitsmith.hosts.vllm.shared import SharedSampler
 from logitsmith.hosts.vllm.translate import drawn_by_vllm, scored_by_vllm
-from logitsmith.sampler import Snapshot, Step
+from logitsmith.sampler import Step
 from logitsmith.text.stops import special_stops
 
 
 class WorkerRequest(VllmRequest):
     """A request whose tokens our sampler draws and commits, so that they need not be read back from vLLM."""
 
-    def __init__(self, shared: SharedSampler, vllm_params: Any, earlier: Snapshot | None) -> None:
+    def __init__(self, shared: SharedSampler, vllm_params: Any, earlier: Saved | None) -> None:
         vocabulary = shared.sampler.vocabulary
         super().__init__(shared, vllm_params, partial(shared.translator.for_worker, vocab_size=vocabulary.size))
         self._earlier = earlier
@@ -44,9 +45,10 @@ class WorkerRequest(VllmRequest):
             self.sync(output)
         else:
             self.admit(prompt, output)
-        self.output, self.is_stopped = list(output) if self.is_watched else [], False
+        if self.is_watched:
+            self.output, self.is_stopped = list(output), self.has_stopped(output)
 
-    def _before_preemption(self, prompt: list[int], output: list[int]) -> Snapshot | None:
+    def _before_preemption(self, prompt: list[int], output: list[int]) -> Saved | None:
         return self._earlier
 
 
@@ -65,7 +67,9 @@ class WorkerStep:
     def open(self, request_id: str, vllm_params: Any) -> WorkerRequest:
         """Start a request, or start it again if it was preempted or has been given more input."""
         previous = self.requests.get(request_id)
-        earlier = self._sampler.snapshot(previous) if previous in self._sampler else None
+        if previous:
+            self._check_errors()
+        earlier = previous.save() if previous else None
         self.close([request_id])
         request = self.requests[request_id] = WorkerRequest(self._shared, vllm_params, earlier)
         return request

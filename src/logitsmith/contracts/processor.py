@@ -99,7 +99,8 @@ class DenseProcessor(Processor):
 
 def take_note(processor: Processor) -> str | None:
     """Remove and return the JSON that `note` last stored. Not a method, as a subclass may use any name itself."""
-    return cast("str | None", vars(processor).pop("_note", None))
+    note: str | None = processor.__dict__.pop("_note", None)
+    return note
 
 
 def overrides(processor: type[Processor], method: str) -> bool:

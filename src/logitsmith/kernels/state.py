@@ -43,6 +43,7 @@ class State:
         self.entries = np.zeros(0, ENTRY)
         self.masks = np.zeros((0, bitmask.words(vocab_size)), np.int32)
         self.mirror: Mirror | None = None
+        self.turnover = 0  # how often a slot has been opened or closed, so that a caller can tell that none has
         self._free_slots: list[int] = []
         self._free_masks: list[int] = []
         self._entries_used = 0
@@ -56,6 +57,7 @@ class State:
             self.slots = _doubled(self.slots, self._free_slots)
             self._fields = _integers(self.slots)
         slot = self._free_slots.pop()
+        self.turnover += 1
         record = self._record(slot)
         record[:] = memoryview(settings.tobytes()).cast("q")
         record[_KEY], record[_POSITION] = key, position
@@ -70,6 +72,7 @@ class State:
             self._free_masks.append(record[_MASK])
         record[_LENGTH] = record[_CAPACITY] = 0
         self._free_slots.append(slot)
+        self.turnover += 1
         if self.mirror:
             self.mirror.forget(slot)
 

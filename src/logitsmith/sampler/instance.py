@@ -43,7 +43,8 @@ class ProcessorInstance:
         except Exception as error:
             raise failure_in(self.name, error) from error
         finally:
-            self.collect_note(notes)
+            if note := take_note(self.processor):
+                notes[self.name] = json.loads(note)
 
     def dense_row(self) -> DenseRow:
         """What the class's `apply` is given for this sequence's row. Call `collect_note` afterwards."""
@@ -56,7 +57,8 @@ class ProcessorInstance:
             self.processor.accept(token)
         except Exception as error:
             raise failure_in(self.name, error) from error
-        self.collect_note(notes)
+        if note := take_note(self.processor):
+            notes[self.name] = json.loads(note)
 
     def rollback(self, count: int) -> None:
         """Undo the last `count` calls of `accept`, whose tokens have already left the history."""
@@ -70,5 +72,5 @@ class ProcessorInstance:
             raise failure_in(self.name, error) from error
 
     def collect_note(self, notes: Notes) -> None:
-        if (note := take_note(self.processor)) is not None:
+        if note := take_note(self.processor):
             notes[self.name] = json.loads(note)

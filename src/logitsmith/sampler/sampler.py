@@ -25,7 +25,7 @@ from logitsmith.sampler import scoring
 from logitsmith.sampler.admission.admission import Admission
 from logitsmith.sampler.arguments import checked_logits, token_array, token_list
 from logitsmith.sampler.observers.telemetry import TelemetryObserver
-from logitsmith.sampler.pipeline.commit import commit_lists, undo_on_interrupt
+from logitsmith.sampler.pipeline.commit import UndoOnInterrupt, commit_lists
 from logitsmith.sampler.pipeline.dense import DenseProcessors
 from logitsmith.sampler.pipeline.drafts import Drafts
 from logitsmith.sampler.pipeline.pipeline import Pipeline
@@ -68,8 +68,8 @@ class Sampler:
         self._backend = make_backend(backend, self._device)
         self._admission = Admission(self.vocabulary, self._registry, self._state, seed, has_telemetry=bool(telemetry))
         self._dense = DenseProcessors(self._registry, self._backend, self._state, self._device)
-        self._logs = TelemetryObserver(telemetry)
-        self._pipeline = Pipeline(self._backend, self._state, self._dense, self._logs)
+        self._observer = TelemetryObserver(telemetry)
+        self._pipeline = Pipeline(self._backend, self._state, self._dense, self._observer)
         self._sequences: dict[Hashable, Sequence] = {}
 
     def __len__(self) -> int:
@@ -136,7 +136,7 @@ class Sampler:
     def remove(self, request_id: Hashable) -> None:
         """Forget a sequence, if it is here. It may come back through `add` or `restore`."""
         if sequence := self._take_out(request_id):
-            self._logs.suspend(sequence)
+            self._observer.suspend(sequence)
 
     def finish(self, request_id: Hashable) -> int:
         """Remove a sequence for good, and wait for its telemetry. Returns how many of its records were lost."""
@@ -147,11 +147,11 @@ class Sampler:
 
     def finish_later(self, request_id: Hashable) -> Receipt | None:
         """As `finish`, for a loop that has other requests to run meanwhile. None if the sequence logs nothing."""
-        return self._logs.finish(request_id, self._take_out(request_id))
+        return self._observer.finish(request_id, self._take_out(request_id))
 
     def flush(self) -> bool:
         """Wait up to the deadline for all telemetry, but not for a sink that is down. False if any is still queued."""
-        if self._logs:
+        if self._observer.logs:
             self._pipeline.queue.drain()
         return self.telemetry is None or self.telemetry.logs.flush()
 
@@ -189,7 +189,7 @@ class Sampler:
         if rows := [row for row, sequence in enumerate(sequences) if sequence.plan.log_target]:
             logged = [sequences[row] for row in rows]
             outcome = self._pipeline.measure(logits if logged == sequences else logits[rows], logged)
-            self._logs.log_undrawn(logged, outcome)
+            self._observer.log_undrawn(logged, outcome)
 
     def commit(self, request_ids: Iterable[Hashable], token_ids: Any) -> dict[Hashable, str]:
         """Append a token, or a list of them, to each request. Returns the cause for each request that has failed."""
@@ -203,12 +203,12 @@ class Sampler:
             for sequence, own in zip(sequences, given, strict=True)
             if not sequence.error and not _ends_in_failure(own)
         }
-        with undo_on_interrupt(sequences):
+        with UndoOnInterrupt(sequences):
             commit_lists(self._state, tokens)
         for sequence in sequences:
             if sequence not in tokens:
                 sequence.fail("commit was given -1, the token of a row that failed")
-        self._logs.log_new_tokens(sequences)
+        self._observer.log_new_tokens(sequences)
         return {sequence.id: sequence.error for sequence in sequences if sequence.error}
 
     def sync(self, request_id: Hashable, output_ids: abc.Sequence[int]) -> str | None:
@@ -219,12 +219,12 @@ class Sampler:
         sequence = self._up_to_date(request_id)
         kept, rest = sequence.compare(output_ids)
         dropping = len(sequence.output) - kept
-        with undo_on_interrupt([sequence], dropping=dropping):
+        with UndoOnInterrupt([sequence], dropping=dropping):
             sequence.truncate(kept)
             commit_lists(self._state, {sequence: rest})
         if dropping:
-            self._logs.rewind(sequence, kept)
-        self._logs.log_new_tokens([sequence])
+            self._observer.rewind(sequence, kept)
+        self._observer.log_new_tokens([sequence])
         return sequence.error
 
     def rewind(self, request_id: Hashable, count: int, *, seed: int | None = None) -> None:
@@ -234,9 +234,9 @@ class Sampler:
             raise ValueError(f"count must be from 0 to the output's length, {len(sequence.output)}, got {count}")
         if sequence.error:
             return
-        with undo_on_interrupt([sequence], dropping=count):
+        with UndoOnInterrupt([sequence], dropping=count):
             sequence.truncate(len(sequence.output) - count)
-        self._logs.rewind(sequence, len(sequence.output))
+        self._observer.rewind(sequence, len(sequence.output))
         if seed is not None and not sequence.error:
             sequence.reseed(seed)
 
@@ -252,12 +252,13 @@ class Sampler:
         if request_id in self._sequences:
             raise ValueError(f"request {brief(request_id)} is already in the sampler")
         sequence = self._admission.admit(request_id, params, prompt_ids, output_ids, stream)
-        self._logs.open(sequence)
+        self._observer.open(sequence)
         sequence.open()
         self._sequences[request_id] = sequence
 
     def _take_out(self, request_id: Hashable) -> Sequence | None:
         self._pipeline.queue.drain()
+        self._pipeline.layout = None
         if sequence := self._sequences.pop(request_id, None):
             sequence.close()
         return sequence
@@ -270,6 +271,9 @@ class Sampler:
     def _find(self, request_ids: Iterable[Hashable]) -> list[Sequence]:
         if isinstance(request_ids, str):
             raise TypeError(f"request_ids must be a list of ids, got the string {brief(request_ids)}")
+        request_ids, layout = list(request_ids), self._pipeline.layout
+        if layout and layout.request_ids == request_ids:
+            return layout.sequences
         try:
             sequences = [self._sequences[request_id] for request_id in request_ids]
         except KeyError as error:
@@ -284,13 +288,14 @@ class Sampler:
     ) -> tuple[torch.Tensor, list[Sequence], Drafts]:
         """The arguments of a step in the pipeline's terms, or an error before anything has changed."""
         sequences, size, drafts = self._find(request_ids), self.vocabulary.size, {}
+        rows = len(sequences)
         if draft_ids:
             if self._registry.batch_processors:
                 raise ValueError("drafts cannot be used with a BatchProcessor, which knows one row for each request")
             drafts = {each: token_list(draft_ids[each.id], size) for each in self._find(draft_ids)}
             if absent := drafts.keys() - sequences:
                 raise ValueError(f"request {brief(absent.pop().id)} has drafts but is not in the step")
-        rows = len(sequences) + sum(map(len, drafts.values()))
+            rows += sum(map(len, drafts.values()))
         return checked_logits(logits, (rows, size), self._device), sequences, drafts
 
 

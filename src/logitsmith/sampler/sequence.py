@@ -41,6 +41,7 @@ class Sequence:
         self.stateful = [each for each in processors if overrides(each.cls, "accept")]
         self.is_plain = not processors and not plan.is_explained  # the kernel alone can sample its rows
         self.needs_accept = False  # whether each committed token needs a call of `accept`
+        self._key_will_change = False  # after a rewind to before the position at which a new seed was given
         self._synced: list[int] = []  # the start of the output, as the list that `sync` was last given
 
     def _instantiate(self, index: int) -> ProcessorInstance:
@@ -59,7 +60,7 @@ class Sequence:
         plan, position = self.plan, len(self.output)
         entries = plan.entries_after(self.prompt, self.output)
         self.slot = self._state.open(plan.settings, entries, plan.mask, self.stream.key_at(position), position)
-        self._update_key()
+        self._update_needs()
 
     def close(self) -> None:
         if self.slot != NONE:
@@ -85,8 +86,9 @@ class Sequence:
 
     def accept(self, notes: Notes) -> None:
         """Complete the commit of the last token. If a processor refuses it, the sequence fails without it."""
-        self._slide_penalty_window(-1)
-        if self.stream.changes_after(len(self.output) - 1):
+        if self.plan.penalty_window:
+            self._slide_penalty_window(-1)
+        if self._key_will_change:
             self._update_key()
         try:
             for instance in self.stateful:
@@ -103,10 +105,14 @@ class Sequence:
             del self.output[length:]
             self.rebuild()
         elif count:
-            for _ in range(count):
+            dropped = np.array(self.output[length:], np.int64)
+            while self.plan.penalty_window and len(self.output) > length:
                 self._slide_penalty_window(1)
-                self._tally(self.output.pop(), positions=-1, seen=-1, count=-1)
-            self._update_key()
+                self.output.pop()
+            del self.output[length:]
+            self._state.tally(np.full(count, self.slot), dropped, positions=-1, seen=-1, count=-1)
+            if len(self.stream.keys) > 1:
+                self._update_key()
             try:
                 for instance in self.stateful:
                     instance.rollback(count)
@@ -134,18 +140,17 @@ class Sequence:
         return start + same, given[same:]
 
     def _update_key(self) -> None:
-        """The slot holds one key, that of the next position. After a rewind, a later key may be still to come."""
-        position = len(self.output)
-        self._state.set_key(self.slot, self.stream.key_at(position))
-        self.needs_accept = bool(self.stateful or self.plan.penalty_window or self.stream.changes_after(position))
+        """The slot holds only the key of the next position."""
+        self._state.set_key(self.slot, self.stream.key_at(len(self.output)))
+        self._update_needs()
+
+    def _update_needs(self) -> None:
+        self._key_will_change = self.stream.changes_after(len(self.output))
+        self.needs_accept = bool(self.stateful or self.plan.penalty_window or self._key_will_change)
 
     def _slide_penalty_window(self, change: int) -> None:
         """Count out (-1) or back in (1) the token that the last output token pushes out of the penalty window."""
         index = len(self.output) - 1 - self.plan.penalty_window  # negative in the prompt
-        if self.plan.penalty_window and index >= 0:
-            self._tally(self.output[index], positions=0, seen=change, count=change)
-        elif self.plan.penalty_window and index >= -len(self.prompt):
-            self._tally(self.prompt[index], positions=0, seen=change, count=0)
-
-    def _tally(self, token: int, **changes: int) -> None:
-        self._state.tally(np.array([self.slot]), np.array([token]), **changes)
+        if index >= -len(self.prompt):
+            token, count = (self.prompt[index], 0) if index < 0 else (self.output[index], change)
+            self._state.tally(np.array([self.slot]), np.array([token]), positions=0, seen=change, count=count)

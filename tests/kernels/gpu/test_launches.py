@@ -75,9 +75,9 @@ def test_steps_and_admissions_read_nothing_back(gpu):
 def test_the_host_waits_only_for_old_steps_and_for_those_that_are_read(gpu):
     sampler, logits = batch(gpu, [{}])
     steps = [sampler.step(logits, [0]) for _ in range(MAX_LAG + 1)]
-    assert len(sampler._pipeline.queue) == MAX_LAG
+    assert len(sampler._pipeline.queue.steps) == MAX_LAG
     steps[-2].detail(0)
-    assert len(sampler._pipeline.queue) == 1
+    assert len(sampler._pipeline.queue.steps) == 1
 
 
 def test_a_step_over_the_same_rows_sends_nothing(gpu, monkeypatch):

@@ -73,7 +73,7 @@ def test_churn(gpu, kinds):
         if index < 5 or index % 6 == 0:
             run.add()
         run.step()
-        lags.append(len(run.sampler._pipeline.queue))
+        lags.append(len(run.sampler._pipeline.queue.steps))
         if index % 6 == 5:
             run.remove()
     run.check()

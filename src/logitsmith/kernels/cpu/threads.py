@@ -46,7 +46,8 @@ def run(function: Any, argument: int, threads: int) -> None:
 @cache
 def _openmp() -> Any:
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel  # the look-up covers the libraries that torch links  # noqa: SLF001
+        library = ctypes.CDLL(torch._C.__file__)  # noqa: SLF001
+        parallel = library.GOMP_parallel  # the look-up covers the libraries that torch links
     except (OSError, AttributeError):
         return None
     parallel.argtypes, parallel.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None

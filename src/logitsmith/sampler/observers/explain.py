@@ -48,15 +48,8 @@ class Explanation(TypedDict):
     stages: list[StageReport]  # "model" first; the last is the distribution drawn from
 
 
-def select_rows(inputs: StepInputs) -> None:
-    """Before the processors run: mark the rows for which the dense processors' results must be kept."""
-    for row in inputs.layout.python_rows:
-        if inputs.layout.sequences[row].plan.is_explained:
-            inputs.explained[row] = []
-
-
 def add_notes(logits: Tensor, state: State, inputs: StepInputs, outcome: Outcome) -> None:
-    """After the draw and before its commit: leave a note for each marked row that has a token."""
+    """After the draw and before its commit: leave a note for each explained row that has a token."""
     for row in inputs.explained:
         if (token := int(outcome.tokens[row])) != NONE:
             with torch.no_grad():

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable, Iterable, Mapping
-from itertools import groupby, zip_longest
 from typing import NamedTuple
 
 from logitsmith.kernels.backend import Outcome
@@ -23,19 +22,14 @@ class _SampledRow(NamedTuple):
 
 
 class TelemetryObserver:
-    """True while any sequence is logged, so that other steps can pass it by."""
-
     _store: LogStore  # only a logged sequence reaches it, and no sequence is logged without telemetry
 
     def __init__(self, telemetry: Telemetry | None) -> None:
         if telemetry is not None:
             self._store = telemetry.logs
-        self._logs: dict[Sequence, Log] = {}
+        self.logs: dict[Sequence, Log] = {}  # while it is empty, steps need not call `observe_step`
         self._sampled: dict[Sequence, list[_SampledRow]] = {}  # rows of the latest step, until their tokens come
         self._suspended = SuspendedLogs()
-
-    def __bool__(self) -> bool:
-        return bool(self._logs)
 
     def open(self, sequence: Sequence) -> None:
         """Start the sequence's log if it asks for one, or continue the log that it had before it was removed."""
@@ -45,12 +39,12 @@ class TelemetryObserver:
         log = self._suspended.claim(sequence.id, key_of(target.req_id, choice))
         # A sequence that comes with no output, after records were written, is a new use of the same `req_id`.
         if log is not None and (log.target, log.choice) == (target, choice) and (output or not log.end):
-            self._logs[sequence] = log
+            self.logs[sequence] = log
             self.rewind(sequence, log.agreement(output))
             self.log_new_tokens([sequence])
         else:
             self._store.abandon(log)
-            self._logs[sequence] = self._store.open(target, choice, len(output))
+            self.logs[sequence] = self._store.open(target, choice, len(output))
 
     def suspend(self, sequence: Sequence) -> None:
         if (log := self._release(sequence)) is not None:
@@ -60,20 +54,29 @@ class TelemetryObserver:
         log = self._suspended.take(request_id) if sequence is None else self._release(sequence)
         return None if log is None else self._store.finish(log)
 
-    def observe_step(self, owners: list[Sequence], drafts: Mapping[Sequence, list[int]], outcome: Outcome) -> None:
-        """Keep each logged row's statistics for the token that is committed there, by this step or by a later call."""
-        if rows := [row for row, sequence in enumerate(owners) if sequence in self._logs]:
-            tokens, stats = outcome.tokens.tolist(), outcome.values[:, Value.LOGIT :].tolist()
-            for sequence, own_rows in groupby(rows, owners.__getitem__):
-                pairs = zip_longest(own_rows, drafts.get(sequence, ()))
-                self._sampled[sequence] = [_SampledRow(tokens[row], stats[row], draft) for row, draft in pairs]
-            self.log_new_tokens(dict.fromkeys(owners))
+    def observe_step(
+        self, owners: list[Sequence], drafts: Mapping[Sequence, list[int]], commit: bool, outcome: Outcome
+    ) -> None:
+        """Log the tokens that the step committed. Keep the other rows' statistics for a later call that commits."""
+        tokens, stats, records = outcome.tokens.tolist(), outcome.values[:, Value.LOGIT :].tolist(), []
+        for row, sequence in enumerate(owners):
+            if (log := self.logs.get(sequence)) is None:
+                continue
+            if commit and sequence not in drafts:
+                self._sampled.pop(sequence, None)
+                if len(sequence.output) > log.end:
+                    records.append((log, tokens[row], stats[row]))
+            elif row == 0 or owners[row - 1] is not sequence:  # its first row
+                assumed = enumerate([*drafts.get(sequence, ()), None], start=row)
+                self._sampled[sequence] = [_SampledRow(tokens[at], stats[at], draft) for at, draft in assumed]
+        if records:
+            self._store.append(records)
 
     def log_new_tokens(self, sequences: Iterable[Sequence]) -> None:
         records = [
             (log, token, self._stats_for(sequence, token))
             for sequence in sequences
-            if (log := self._logs.get(sequence)) is not None
+            if (log := self.logs.get(sequence)) is not None
             for token in sequence.output[log.end :]
         ]
         if records:
@@ -82,12 +85,12 @@ class TelemetryObserver:
     def log_undrawn(self, sequences: list[Sequence], outcome: Outcome) -> None:
         """Write each row as the record of its sequence's next token, which a host will draw."""
         for sequence, (_, *stats) in zip(sequences, outcome.values[:, Value.LOGIT :].tolist(), strict=True):
-            log = self._logs[sequence]
+            log = self.logs[sequence]
             self._store.cut(log, len(sequence.output))
             self._store.append([(log, UNKNOWN, UNMEASURED if math.isnan(stats[0]) else (math.nan, *stats))])
 
     def rewind(self, sequence: Sequence, length: int) -> None:
-        if (log := self._logs.get(sequence)) is not None:
+        if (log := self.logs.get(sequence)) is not None:
             self._sampled.pop(sequence, None)
             self._store.cut(log, length)
 
@@ -101,4 +104,4 @@ class TelemetryObserver:
 
     def _release(self, sequence: Sequence) -> Log | None:
         self._sampled.pop(sequence, None)
-        return self._logs.pop(sequence, None)
+        return self.logs.pop(sequence, None)

@@ -1,8 +1,7 @@
 """The one way in which tokens join a sequence, and the one guard against an interrupt while they do."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from collections.abc import Sequence as Tokens
-from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,20 +46,27 @@ def commit_lists(state: State, tokens: Mapping[Sequence, Tokens[int]]) -> None:
         position += 1
 
 
-@contextmanager
-def undo_on_interrupt(sequences: list[Sequence], *, dropping: int = 0) -> Iterator[None]:
-    """If the block raises, as on Ctrl-C, give each sequence back its output and rebuild its state from that.
+class UndoOnInterrupt:
+    """If the `with` block raises, as on Ctrl-C, each sequence gets its output back and is rebuilt from that.
 
     The block may drop the last `dropping` tokens of an output, and append any.
     """
-    lengths = [NONE if each.error else len(each.output) for each in sequences]
-    dropped = {each: each.output[-dropping:] for each in sequences} if dropping else {}
-    try:
-        yield
-    except BaseException:
-        for sequence, length in zip(sequences, lengths, strict=True):
+
+    __slots__ = ("_dropped", "_dropping", "_lengths", "_sequences")
+
+    def __init__(self, sequences: list[Sequence], dropping: int = 0) -> None:
+        self._sequences, self._dropping = sequences, dropping
+        self._lengths = [NONE if each.error else len(each.output) for each in sequences]
+        self._dropped = {each: each.output[-dropping:] for each in sequences} if dropping else {}
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
+        for sequence, length in zip(self._sequences, self._lengths, strict=True):
             if length != NONE:
-                del sequence.output[length - dropping :]
-                sequence.output.extend(dropped.get(sequence, ()))
+                del sequence.output[length - self._dropping :]
+                sequence.output.extend(self._dropped.get(sequence, ()))
                 sequence.rebuild()
-        raise

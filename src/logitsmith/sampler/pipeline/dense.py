@@ -38,12 +38,12 @@ class DenseProcessors:
         return not {*used, *self._driver.classes}.isdisjoint(self._classes[Stage.SCALED])
 
     def run(self, logits: torch.Tensor, inputs: StepInputs, last: Stage = Stage.SCALED) -> None:
+        if not (inputs.layout.dense_rows or self.has_batch_processors):
+            return
         users: dict[Any, dict[int, ProcessorInstance]] = {cls: {} for cls in self._driver.classes}
-        for row in inputs.layout.python_rows:
+        for row in inputs.layout.dense_rows:
             for instance in inputs.layout.sequences[row].dense:
                 users.setdefault(instance.cls, {})[row] = instance
-        if not users:
-            return
         self._driver.update(inputs)
         for stage, classes in self._classes.items():
             if stage <= last and (calls := [(cls, users[cls]) for cls in classes if cls in users]):

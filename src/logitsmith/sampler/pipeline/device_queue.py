@@ -45,28 +45,25 @@ class _QueuedStep:
 
 class DeviceQueue:
     def __init__(self) -> None:
-        self._steps: deque[_QueuedStep] = deque()
-
-    def __len__(self) -> int:
-        return len(self._steps)
+        self.steps: deque[_QueuedStep] = deque()
 
     def put(self, outcome: Outcome, committing: list[Sequence], finish: Finish) -> Callable[[], StepResult]:
         """Queue a step. Returns a function that waits for its result, but not for the steps queued after it."""
         result = _PendingResult(self._finish_oldest)
-        self._steps.append(_QueuedStep(outcome, committing, finish, result))
+        self.steps.append(_QueuedStep(outcome, committing, finish, result))
         return result.wait
 
     def drain(self, keep: int = 0) -> None:
         """Wait for all but the last `keep` steps, and commit them."""
-        while len(self._steps) > keep:
+        while len(self.steps) > keep:
             self._finish_oldest()
 
     def _finish_oldest(self) -> None:
-        step = self._steps[0]
+        step = self.steps[0]
         outcome = step.wait_for_outcome()
         try:
             step.result.value = step.finish(outcome)
-            self._steps.popleft()
+            self.steps.popleft()
         except BaseException as error:
             # The caller already has the step's tokens, so sequences that went on without them would be silently wrong.
             for sequence in step.sequences:

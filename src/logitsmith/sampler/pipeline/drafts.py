@@ -5,11 +5,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from logitsmith.kernels.layout import NONE
 from logitsmith.kernels.state import State
-from logitsmith.sampler.pipeline.commit import commit_lists, undo_on_interrupt
-from logitsmith.sampler.pipeline.inputs import StepInputs, lay_out
+from logitsmith.sampler.pipeline.commit import UndoOnInterrupt, commit_lists
+from logitsmith.sampler.pipeline.inputs import StepInputs
+from logitsmith.sampler.pipeline.layout import RowLayout
 from logitsmith.sampler.sequence import Sequence
 
 Drafts = dict[Sequence, list[int]]
@@ -27,19 +29,15 @@ def run_with_drafts(
     depth_of = np.array([depth for each in sequences for depth in range(len(drafts.get(each, ())) + 1)])
     owners = [each for each in sequences for _ in range(len(drafts.get(each, ())) + 1)]
     lengths = {each: len(each.output) for each in drafts if not each.error}
-
-    def inputs_at(depth: int) -> StepInputs:
-        inputs = StepInputs.of(lay_out(owners))
-        inputs.rows.slots[depth_of != depth] = NONE
-        inputs.failures = {row: cause for row, cause in inputs.failures.items() if depth_of[row] == depth}
-        return inputs
-
-    with undo_on_interrupt(list(lengths)):
-        joined = inputs_at(0)
+    layout = RowLayout(owners)
+    with UndoOnInterrupt(list(lengths)):
+        joined = _inputs_for(layout, depth_of == 0)
         arrays = run(logits, joined)
         for depth in range(1, depth_of.max() + 1):
             commit_lists(state, {each: tokens[depth - 1 : depth] for each, tokens in drafts.items()})
-            inputs, rows = inputs_at(depth), np.flatnonzero(depth_of == depth).tolist()
+            if any(each.error for each in drafts):
+                layout = RowLayout(owners)
+            inputs, rows = _inputs_for(layout, depth_of == depth), np.flatnonzero(depth_of == depth)
             for whole, part in zip(arrays, run(logits, inputs), strict=True):
                 whole[rows] = part[rows]
             joined.failures |= inputs.failures
@@ -48,3 +46,10 @@ def run_with_drafts(
         for sequence, length in lengths.items():
             sequence.truncate(length)  # which also revives a sequence whose processor refused a draft
     return joined, arrays
+
+
+def _inputs_for(layout: RowLayout, taking_part: NDArray[np.bool_]) -> StepInputs:
+    inputs = StepInputs(layout)
+    inputs.rows.slots[~taking_part] = NONE
+    inputs.failures = {row: cause for row, cause in inputs.failures.items() if taking_part[row]}
+    return inputs

@@ -25,11 +25,12 @@ class RowEdits(NamedTuple):
 class StepEdits(Edits):
     """The one `Edits` that every row's processors are given in turn, so that the kernel can read its arrays."""
 
-    __slots__ = ("_starts", "restricted")
+    __slots__ = ("_starts", "bounds", "restricted")
 
     def __init__(self, vocab_size: int) -> None:
         super().__init__(vocab_size)
         self._starts: list[tuple[int, int, str]] = []  # for each call of `edit`: its row, its first bias and its name
+        self.bounds = [0]  # the biases of the nth row that was run lie between the nth of these and the next
         self.restricted: dict[int, RowEdits] = {}  # the rows that have a mask, or a forced or preferred token
 
     def run(self, row: int, instances: Iterable[ProcessorInstance], notes: Notes) -> None:
@@ -40,12 +41,10 @@ class StepEdits(Edits):
                 self._starts.append((row, len(self._tokens), instance.name))
                 instance.edit(self, notes)
         finally:
+            self.bounds.append(len(self._tokens))
             if self._masks or self._forced or self._preferred:
                 self.restricted[row] = RowEdits(self._masks, self._forced, self._preferred)
                 self._masks, self._forced, self._preferred = [], [], []
-
-    def bias_count(self) -> int:
-        return len(self._tokens)
 
     def bias_arrays(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         """All rows' token ids and values, with no copy. No edit may follow this."""

@@ -1,6 +1,5 @@
-"""What goes into a step: which sequence owns each row, and all that the kernel reads for those rows."""
+"""All that the kernel is given for one step beside the logits, and what the processors said on the way."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -13,28 +12,7 @@ from logitsmith.sampler.failures import RowFailure
 from logitsmith.sampler.instance import Notes
 from logitsmith.sampler.pipeline import masking
 from logitsmith.sampler.pipeline.edits import RowEdits, StepEdits
-from logitsmith.sampler.sequence import Sequence
-
-
-class RowLayout(NamedTuple):
-    """It depends only on the rows' sequences and their slots, never on the logits or the tokens."""
-
-    sequences: list[Sequence]  # one for each row
-    slots: NDArray[np.int64]  # NONE where the sequence has failed
-    logprobs: int  # the largest among the rows
-    python_rows: list[int]  # the rows that have a processor or are explained; the others need only the kernel
-    failures: dict[int, str]  # the cause, for each row whose sequence has failed
-
-
-def lay_out(sequences: list[Sequence]) -> RowLayout:
-    slots = [sequence.slot for sequence in sequences]
-    return RowLayout(
-        sequences,
-        np.array(slots, np.int64),
-        max([sequence.plan.logprobs for sequence in sequences], default=NONE),
-        [row for row, sequence in enumerate(sequences) if not sequence.is_plain],
-        {row: each.error for row, each in enumerate(sequences) if each.error} if NONE in slots else {},
-    )
+from logitsmith.sampler.pipeline.layout import RowLayout
 
 
 class DenseResult(NamedTuple):
@@ -45,20 +23,18 @@ class DenseResult(NamedTuple):
     logits: torch.Tensor
 
 
-@dataclass(slots=True)
 class StepInputs:
-    """The stages before the kernel fill this in. All dicts are by row."""
+    """The stages before the kernel fill this in. All its dicts are by row."""
 
-    layout: RowLayout
-    rows: Rows  # what the kernel reads. It skips a row whose slot here is NONE
-    failures: dict[int, str]  # the cause, for each row that has failed before the kernel
-    notes: dict[int, Notes] = field(default_factory=dict)
-    edits: dict[int, StepEdits] = field(default_factory=dict)  # where the row's sparse edits are, if it has any
-    explained: dict[int, list[DenseResult]] = field(default_factory=dict)
+    __slots__ = ("edits", "explained", "failures", "layout", "notes", "rows")
 
-    @classmethod
-    def of(cls, layout: RowLayout) -> "StepInputs":
-        return cls(layout, Rows(layout.slots.copy(), layout.logprobs), layout.failures.copy())
+    def __init__(self, layout: RowLayout) -> None:
+        self.layout = layout
+        self.rows = Rows(layout.slots.copy(), layout.logprobs)  # what the kernel reads; it skips a slot of NONE
+        self.failures = layout.failures.copy()  # the cause, for each row that has failed before the kernel
+        self.notes: dict[int, Notes] = {}
+        self.edits: dict[int, StepEdits] = {}  # where the row's sparse edits are, if it has any
+        self.explained: dict[int, list[DenseResult]] = {row: [] for row in layout.explained_rows}
 
     def fail(self, row: int, cause: str | RowFailure) -> None:
         self.failures[row] = str(cause)

@@ -12,11 +12,12 @@ from logitsmith.kernels.layout import NONE, Stage
 from logitsmith.kernels.state import State
 from logitsmith.sampler.observers import explain
 from logitsmith.sampler.observers.telemetry import TelemetryObserver
-from logitsmith.sampler.pipeline.commit import commit_tokens, undo_on_interrupt
+from logitsmith.sampler.pipeline.commit import UndoOnInterrupt, commit_tokens
 from logitsmith.sampler.pipeline.dense import DenseProcessors
 from logitsmith.sampler.pipeline.device_queue import MAX_LAG, DeviceQueue
 from logitsmith.sampler.pipeline.drafts import Drafts, run_with_drafts
-from logitsmith.sampler.pipeline.inputs import StepInputs, lay_out
+from logitsmith.sampler.pipeline.inputs import StepInputs
+from logitsmith.sampler.pipeline.layout import RowLayout
 from logitsmith.sampler.pipeline.sparse import collect_edits
 from logitsmith.sampler.sequence import Sequence
 from logitsmith.sampler.step import Processed, Step, StepResult, blank
@@ -28,26 +29,37 @@ class Pipeline:
     def __init__(self, backend: Backend, state: State, dense: DenseProcessors, telemetry: TelemetryObserver) -> None:
         self._backend, self._state, self._dense, self._telemetry = backend, state, dense, telemetry
         self.queue = DeviceQueue()  # always empty with the CPU kernel
+        self.layout: RowLayout | None = None  # the last step's, until a sequence is removed
+        self._turnover = 0  # the state's, when that layout was made
 
     def step(self, logits: torch.Tensor, sequences: list[Sequence], drafts: Drafts, *, commit: bool) -> Step:
-        if self.queue:
+        if self.queue.steps:
             self.queue.drain(keep=MAX_LAG - 1 if self._device_suffices(sequences, drafts, logits.dtype) else 0)
         if drafts:
             inputs, outcome = run_with_drafts(self._sample, logits, sequences, drafts, self._state)
         else:
-            inputs = StepInputs.of(lay_out(sequences))
+            inputs = StepInputs(self._lay_out(sequences))
             outcome = self._sample(logits, inputs)
         if self._state.mirror or not logits.is_cpu:
             return self._finish_later(inputs, drafts, commit, outcome)
-        result = self._finish(inputs, drafts, commit, Outcome(*map(np.asarray, outcome)))
-        return Step(result.outcome, result)
+        if not isinstance(outcome.tokens, np.ndarray):  # the portable back end gives tensors
+            outcome = Outcome(*map(np.asarray, outcome))
+        return Step(outcome, self._finish(inputs, drafts, commit, outcome))
+
+    def _lay_out(self, sequences: list[Sequence]) -> RowLayout:
+        layout = self.layout
+        if not layout or layout.sequences != sequences or self._turnover != self._state.turnover or layout.failures:
+            layout = self.layout = RowLayout(sequences)
+            self._turnover = self._state.turnover
+        return layout
 
     def _sample(self, logits: torch.Tensor, inputs: StepInputs) -> Outcome:
-        explain.select_rows(inputs)
-        collect_edits(logits, inputs)
+        if inputs.layout.sparse_rows:
+            collect_edits(logits, inputs)
         self._dense.run(logits, inputs)
         outcome = self._backend.sample(logits, self._state, inputs.rows)
-        explain.add_notes(logits, self._state, inputs, outcome)
+        if inputs.explained:
+            explain.add_notes(logits, self._state, inputs, outcome)
         return outcome
 
     def _finish(self, inputs: StepInputs, drafts: Drafts, commit: bool, outcome: Outcome) -> StepResult:
@@ -57,7 +69,7 @@ class Pipeline:
         if commit:
             if drafts:
                 tokens = np.where([each in drafts for each in sequences], NONE, tokens)
-            with undo_on_interrupt(sequences):
+            with UndoOnInterrupt(sequences):
                 refused = commit_tokens(self._state, sequences, inputs.rows.slots, tokens, inputs.notes, mirrored=True)
             for row, cause in row_errors.items():
                 if sequences[row] not in drafts:
@@ -65,8 +77,8 @@ class Pipeline:
         if refused:
             blank(outcome, list(refused))
             row_errors = dict(sorted((row_errors | refused).items()))
-        if self._telemetry:
-            self._telemetry.observe_step(sequences, drafts, outcome)
+        if self._telemetry.logs:
+            self._telemetry.observe_step(sequences, drafts, commit, outcome)
         errors: dict[Hashable, str] = {}
         for row, cause in row_errors.items():
             errors.setdefault(sequences[row].id, cause)
@@ -78,19 +90,20 @@ class Pipeline:
         if drafts:
             inputs, arrays = run_with_drafts(partial(self._export, stage), logits, sequences, drafts, self._state)
         else:
-            inputs = StepInputs.of(lay_out(sequences))
+            inputs = StepInputs(self._lay_out(sequences))
             arrays = self._export(stage, logits, inputs)
         return Processed(arrays[0], inputs.row_errors(arrays[1]))
 
     def _export(self, stage: Stage, logits: torch.Tensor, inputs: StepInputs) -> tuple[torch.Tensor, Any]:
-        collect_edits(logits, inputs)
+        if inputs.layout.sparse_rows:
+            collect_edits(logits, inputs)
         self._dense.run(logits, inputs, last=min(stage, Stage.SCALED))
         return self._backend.export(logits, self._state, inputs.rows, np.arange(len(logits)), stage)
 
     def measure(self, logits: torch.Tensor, sequences: list[Sequence]) -> Outcome:
         """The kernel's outcome with no processor run, for the statistics of the raw logits."""
         self.queue.drain()
-        return self._backend.sample(logits, self._state, StepInputs.of(lay_out(sequences)).rows)
+        return self._backend.sample(logits, self._state, StepInputs(RowLayout(sequences)).rows)
 
     def _device_suffices(self, sequences: list[Sequence], drafts: Drafts, dtype: torch.dtype) -> bool:
         """Whether a step can run on the device's copy of the slots, while the host lacks the latest tokens."""

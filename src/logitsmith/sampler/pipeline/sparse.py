@@ -20,11 +20,9 @@ from logitsmith.sampler.sequence import Sequence
 
 def collect_edits(logits: torch.Tensor, inputs: StepInputs) -> None:
     sequences, slots = inputs.layout.sequences, inputs.rows.slots.tolist()
-    rows = [row for row in inputs.layout.python_rows if sequences[row].sparse and slots[row] != NONE]
-    if not rows:
-        return
+    rows = [row for row in inputs.layout.sparse_rows if slots[row] != NONE]
     _call_before_edits([sequences[row] for row in rows if sequences[row].plan.has_batching_processor])
-    edits, ends = StepEdits(logits.shape[1]), []
+    edits = StepEdits(logits.shape[1])
     inputs.edits = dict.fromkeys(rows, edits)
     for row in rows:
         notes: Notes = {}
@@ -32,11 +30,10 @@ def collect_edits(logits: torch.Tensor, inputs: StepInputs) -> None:
             edits.run(row, sequences[row].sparse, notes)
         except RowFailure as failure:
             inputs.fail(row, failure)
-        ends.append(edits.bias_count())
         if notes:
             inputs.notes[row] = notes
-    if ends[-1]:
-        extras, index, bounds = inputs.rows.with_extras(), np.array(rows), np.array([0, *ends])
+    if edits.bounds[-1]:
+        extras, index, bounds = inputs.rows.with_extras(), np.array(rows), np.array(edits.bounds)
         extras["edit_start"][index], extras["edit_end"][index] = bounds[:-1], bounds[1:]
         inputs.rows.edit_tokens, inputs.rows.edit_values = edits.bias_arrays()
     _store_masks(logits, inputs, edits)

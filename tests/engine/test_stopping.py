@@ -31,6 +31,11 @@ def say(text, **fields):
         ("a<turn>b", {"skip_special_tokens": False}, "a<turn>b", "a<turn>b", "length", None),
         ("a<turn>b", {"stop_token_ids": [TURN]}, "a", "a<turn>", "stop", TURN),
         ("a<eos>b", {"stop_token_ids": [EOS], "ignore_eos": True}, "a", "a<eos>", "stop", EOS),
+        ("a<turn>b<c", {"stop": ["<"]}, "ab", "a<turn>b<", "stop", "<"),
+        ("aE<turn>b", {"stop": ["END", "<turn>"]}, "aE", "aE<turn>", "stop", "<turn>"),
+        ("a<turn>b", {"stop": ["<turn>"], "include_stop_str_in_output": True}, "a<turn>", "a<turn>", "stop", "<turn>"),
+        ("a<turn>b", {"stop": ["<turn>"], "skip_special_tokens": False}, "a", "a<turn>", "stop", "<turn>"),
+        ("a<turn>b", {"stop": ["<turn>"], "min_tokens": 2}, "ab", "a<turn>b", "length", None),
         ("a!b", {"stop_token_ids": [0]}, "a", "a!", "stop", 0),
         ("a!b", {"stop_token_ids": [0], "include_stop_str_in_output": True}, "a!", "a!", "stop", 0),
     ],
@@ -68,3 +73,19 @@ def test_continuing_completes_characters_and_stop_strings_that_span_the_join(llm
     prompt = {"prompt": "x", "output_ids": encode("aé bcd")[:given]}
     choice = llm.generate(prompt, say("aé bcd!", stop="cd"))[0].choices[0]
     assert (choice.text, choice.token_ids, choice.stop_reason) == (text, encode("aé bcd")[given:], "cd")
+
+
+@pytest.mark.parametrize(
+    ("last", "fields", "count", "finish_reason", "stop_reason"),
+    [
+        (EOS, {}, 0, "stop", None),
+        (END, {"prompt_logprobs": 0}, 0, "stop", None),
+        (TURN, {"stop_token_ids": [TURN]}, 0, "stop", TURN),
+        (EOS, {"ignore_eos": True}, 2, "length", None),
+    ],
+)
+def test_an_output_that_has_already_ended_gives_nothing_more(llm, last, fields, count, finish_reason, stop_reason):
+    (result,) = llm.generate({"prompt": "xyz", "output_ids": [5, last]}, SamplingParams(n=2, max_tokens=4, **fields))
+    for choice in result.choices:
+        assert (len(choice.token_ids), choice.finish_reason, choice.stop_reason) == (count, finish_reason, stop_reason)
+    assert len(result.prompt_details or ()) == (3 if "prompt_logprobs" in fields else 0)

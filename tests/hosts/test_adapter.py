@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from logitsmith import InvalidRequest, SamplingParams
+from logitsmith.batch import BatchProcessor
 from logitsmith.hosts.transformers import LogitsAdapter
 from tests.hosts.parts import EOS, VOCAB, Checksum, FailAt, TopTwo, residue, tiny_model
 
@@ -71,6 +72,22 @@ def test_shaped_rows_come_back_as_log_probabilities(params):
     result = LogitsAdapter(params.replace(temperature=0.5), ids, processors=[TopTwo])(ids, scores)
     assert result[0].tolist() == pytest.approx([-0.126928, -2.126928, -torch.inf], abs=1e-5)
     assert scores.tolist() == [[2, 1, 0]]
+
+
+def test_an_argmax_invariant_batch_processor_runs_though_nothing_else_shapes_the_row():
+    class Doubler(BatchProcessor):
+        def is_argmax_invariant(self):
+            return True
+
+        def update_state(self, batch_update):
+            pass
+
+        def apply(self, logits):
+            return logits * 2
+
+    ids, scores = torch.tensor([[0]]), torch.tensor([[2.0, 1.0, 0.0]])
+    result = LogitsAdapter(SamplingParams(), ids, processors=[Doubler])(ids, scores)
+    torch.testing.assert_close(result, (scores * 2).log_softmax(1))
 
 
 def test_misuse_is_named(inputs):

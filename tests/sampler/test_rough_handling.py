@@ -183,9 +183,10 @@ class Booster(BatchProcessor):
         ([], lambda sampler: sampler.step(torch.zeros(5, 50), [0, 1, 2], drafts={1: [4, 5]})),
         ([], lambda sampler: sampler.commit([0, 1], [[7], [8, 9]])),
         ([], lambda sampler: (Tripwire.touch() if Tripwire.left == 2 else None, sampler.rewind(1, 2))),
+        ([], lambda sampler: sampler.sync(1, [*sampler.snapshot(1).output_ids[:2], 48, 49])),
         ([Booster], lambda sampler: sampler.step(torch.zeros(3, 50), [2, 0, 1])),
     ],
-    ids=["step", "drafts", "commit", "rewind", "batch processor"],
+    ids=["step", "drafts", "commit", "rewind", "sync", "batch processor"],
 )
 def test_an_interrupted_call_changes_nothing(processors, call, after, monkeypatch):
     def started():

@@ -43,7 +43,10 @@ def test_under_churn_both_sinks_hold_exactly_the_output(make_sampler, valkey, pa
     for name in outputs:
         sampler.add(name, logged(name))
     for at in range(200):
-        name, action = rng.choice("abc"), rng.choice(["step"] * 4 + ["look", "commit", "rewind", "preempt", "flush"])
+        name, action = (
+            rng.choice("abc"),
+            rng.choice(["step"] * 4 + ["look", "commit", "rewind", "sync", "preempt", "flush"]),
+        )
         output = outputs[name]
         if action in ("step", "look", "commit"):
             token = sampler.step(row(at), [name], commit=action == "step").token_ids.item()
@@ -57,6 +60,8 @@ def test_under_churn_both_sinks_hold_exactly_the_output(make_sampler, valkey, pa
             del output[len(output) - count :]
             if action == "rewind":
                 sampler.rewind(name, count, seed=at)
+            elif action == "sync":
+                sampler.sync(name, [token for token, _ in output])
             else:
                 sampler.remove(name)
                 sampler.add(name, logged(name), output_ids=[token for token, _ in output])

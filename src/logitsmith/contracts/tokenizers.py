@@ -3,7 +3,7 @@
 import json
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -27,6 +27,8 @@ class ByteTokenizer:
         encode: Callable[[str], Iterable[int]] | None = None,
         special_token_ids: Iterable[int] = (),
     ) -> None:
+        if isinstance(token_bytes, Mapping):  # its order need not be that of the ids
+            raise TypeError("token_bytes must be a list in order of id, got a mapping")
         self.token_bytes = tuple(token_bytes)
         self.special_token_ids = frozenset(map(operator.index, special_token_ids))
         self._encode = encode

@@ -93,7 +93,7 @@ def known_tokens(vocabulary: Vocabulary) -> NDArray[np.bool_] | None:
 @_once_per_vocabulary
 def guidance_tokenizer(vocabulary: Vocabulary) -> Any:
     """llguidance's form of the vocabulary. Its EOS is an extra id, `size`, allowed where a grammar may end."""
-    import llguidance
+    import llguidance.numpy  # a step uses this submodule, and must not wait for its import
 
     return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_GuidanceSource(vocabulary)))
 

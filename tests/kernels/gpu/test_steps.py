@@ -123,6 +123,19 @@ def test_commit_rewind_and_drafts_reach_the_device(gpu):
     check_step(sampler.step(logits[:1], [0]), logits[:1], [extended(request, [first, 2])])
 
 
+def test_sync_snapshots_and_a_later_seed_reach_the_device(gpu):
+    sampler, flat = gpu.sampler(SIZE, [Request(SamplingParams(seed=1, **PENALISED))]), gpu.tensor(np.zeros((1, SIZE)))
+
+    def run(request_id, count):
+        return [sampler.step(flat, [request_id]).token_ids.item() for _ in range(count)]
+
+    output = run(0, 2)
+    sampler.restore(1, sampler.snapshot(0), seed=2)
+    output += run(1, 2)
+    sampler.sync(1, output[:1])
+    assert run(1, 3) == output[1:]
+
+
 def test_a_processor_may_fail_a_row_after_a_step_in_inference_mode(gpu):
     class Refuser(Processor):
         name = "refuser"

@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from logitsmith.kernels.backend import Rows
+from logitsmith.kernels.backend import Array, Rows
 from logitsmith.kernels.layout import NONE, Stage, Status
 from logitsmith.sampler.failures import RowFailure
 from logitsmith.sampler.instance import Notes
@@ -47,9 +45,12 @@ class StepInputs:
         """What masks tokens in this row, as in "allowed_token_ids and bad_words". Empty if nothing does."""
         return " and ".join(masking.sources(self.layout.sequences[row].plan, self.edits_of(row)))
 
-    def row_errors(self, status: NDArray[np.int64]) -> dict[int, str]:
+    def row_errors(self, status: Array) -> dict[int, str]:
         """The cause for each row that has no token, given the kernel's `Status` of every row."""
-        return {row: self._cause(row, status[row]) for row in status.nonzero()[0].tolist()}  # OK is 0
+        codes = status.tolist()
+        if not any(codes):  # Status.OK is 0
+            return {}
+        return {row: self._cause(row, code) for row, code in enumerate(codes) if code != Status.OK}
 
     def _cause(self, row: int, status: int) -> str:
         if row in self.failures:

@@ -64,10 +64,11 @@ class Pipeline:
 
     def _finish(self, inputs: StepInputs, drafts: Drafts, commit: bool, outcome: Outcome) -> StepResult:
         """Given the outcome as NumPy arrays: find why rows failed, commit the tokens, and tell telemetry."""
-        sequences, tokens = inputs.layout.sequences, np.asarray(outcome.tokens)
-        row_errors, refused = inputs.row_errors(np.asarray(outcome.status)), {}
+        sequences = inputs.layout.sequences
+        row_errors, refused = inputs.row_errors(outcome.status), {}
         if commit:
-            if drafts:
+            tokens: Any = outcome.tokens
+            if drafts:  # a request with drafts commits nothing
                 tokens = np.where([each in drafts for each in sequences], NONE, tokens)
             with UndoOnInterrupt(sequences):
                 refused = commit_tokens(self._state, sequences, inputs.rows.slots, tokens, inputs.notes, mirrored=True)

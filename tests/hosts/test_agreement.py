@@ -8,9 +8,12 @@ import itertools
 import tempfile
 
 import pytest
+import torch
 
-from logitsmith import LLM, SamplingParams
+from logitsmith import LLM, Sampler, SamplingParams
 from logitsmith.hosts.transformers import LogitsAdapter, decode
+from logitsmith.text.stops import StopChecker
+from tests import manual
 from tests.hosts import parts
 from tests.hosts.fake_vllm.install import running
 from tests.hosts.parts import EOS, PROCESSORS
@@ -93,7 +96,37 @@ def in_vllm(route, runner, requests, **options):
     return [outcome_in_vllm(*pair, route, runner) for pair in zip(requests, outputs, strict=True)]
 
 
+def in_the_manuals_adapter(requests):
+    """Under a host that reverses its rows and preempts them all at every step, and throws one step away."""
+    vocabulary = Sampler(parts.VOCAB, eos_token_ids=[EOS], tokenizer=TOKENIZER).vocabulary
+    adapter = manual.run("docs/adding-a-host.md")["Adapter"](
+        vocabulary.token_bytes, TOKENIZER.encode, vocabulary.special_token_ids, EOS, PROCESSORS
+    )
+    params = [adapter.check({"max_tokens": LENGTH} | request.fields) for request in requests]
+    stops = [StopChecker(each, vocabulary) for each in params]
+    running, outcomes = {index: [] for index in range(len(requests))}, [None] * len(requests)
+    number = 0
+    while running := dict(reversed(running.items())):
+        number += 1
+        for index in running:
+            adapter.start(index, params[index], requests[index].prompt)
+        rows = [MODEL(torch.tensor([requests[index].prompt + running[index]])).logits[0, -1] for index in running]
+        tokens = adapter.apply(torch.stack(rows), running).argmax(1).tolist()
+        for (index, output), token in zip(list(running.items()), tokens, strict=True):
+            if number != 2:
+                output.append(token)
+                stops[index].push(token)
+            if not stops[index].has_stopped and len(output) < params[index].max_tokens:
+                adapter.preempt(index, output)
+            elif adapter.finish(index, running.pop(index)):
+                outcomes[index] = Outcome(output[:-1], "error")
+            else:
+                outcomes[index] = Outcome(output, "stop" if stops[index].has_stopped else "length")
+    return outcomes
+
+
 HOSTS = {
+    "the manual's adapter": in_the_manuals_adapter,
     "LLM, preempting": in_cramped_llm,
     "decode": in_decode,
     "LogitsAdapter": in_logits_adapter,
@@ -107,7 +140,7 @@ HOSTS = {
     "Worker on V2": functools.partial(in_vllm, "Worker", "V2"),
     "Worker on V2, async": functools.partial(in_vllm, "Worker", "V2", is_async=True),
 }
-PREEMPTING = [name for name in HOSTS if name.startswith(("LLM", "Processors", "Worker"))]
+PREEMPTING = [name for name in HOSTS if name.startswith(("the manual", "LLM", "Processors", "Worker"))]
 
 
 @pytest.fixture(scope="module")

@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
 
 
 class Backend(Protocol):
-    """Logits are [rows, vocab] in one of DTYPES, with any strides. Neither they nor the state are changed.
+    """Logits are [rows, vocab] in one of DTYPES, with any strides. Neither they nor the host's slots are changed.
 
     Edited logits are rounded to float32, and those that overflow stay at its largest finite magnitude.
     """
@@ -62,9 +62,9 @@ class Backend(Protocol):
     ) -> tuple[torch.Tensor, NDArray[np.int64]]:
         """The rows `which` at `stage`, as a new float32 [len(which), vocab] tensor, and each one's Status.
 
-        EDITED and SCALED give logits, minus infinity where masked. SCALED ones are divided by the temperature; if the
-        largest would then pass SCALED_LIMIT in magnitude, it is subtracted first, so that precision is kept. FINAL
-        gives probabilities. A row that is not OK is all minus infinity, or all zeros when FINAL.
+        EDITED and SCALED give logits, minus infinity where masked. SCALED ones are divided by the temperature, unless
+        it is last; if the largest would then pass SCALED_LIMIT in magnitude, it is subtracted first, to keep precision.
+        FINAL gives probabilities. A row that is not OK is all minus infinity, or all zeros when FINAL.
         """
         ...
 

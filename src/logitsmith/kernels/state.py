@@ -26,10 +26,10 @@ class Mirror(Protocol):
         """The host has changed the slot in a way that the device has not."""
 
     def advance(self, slots: NDArray[np.int64], tokens: "torch.Tensor") -> None:
-        """Commit a step's tokens where they are. A slot is named at most once."""
+        """Count a step's tokens in the device's slots. A slot is named at most once."""
 
     def suffices(self, slots: NDArray[np.int64], dtype: "torch.dtype | None") -> bool:
-        """Whether a step over these slots, with such logits, can do without the host's positions and entries."""
+        """Whether a step can do without the host's copy of these slots. A new dtype may fall back to that copy."""
         ...
 
 
@@ -42,8 +42,8 @@ class State:
         self._fields = _integers(self.slots)
         self.entries = np.zeros(0, ENTRY)
         self.masks = np.zeros((0, bitmask.words(vocab_size)), np.int32)
-        self.mirror: Mirror | None = None
-        self.turnover = 0  # how often a slot has been opened or closed, so that a caller can tell that none has
+        self.mirror: Mirror | None = None  # set by the Triton back end, at its first step
+        self.version = 0  # goes up whenever a slot is opened or closed
         self._free_slots: list[int] = []
         self._free_masks: list[int] = []
         self._entries_used = 0
@@ -57,7 +57,7 @@ class State:
             self.slots = _doubled(self.slots, self._free_slots)
             self._fields = _integers(self.slots)
         slot = self._free_slots.pop()
-        self.turnover += 1
+        self.version += 1
         record = self._record(slot)
         record[:] = memoryview(settings.tobytes()).cast("q")
         record[_KEY], record[_POSITION] = key, position
@@ -72,7 +72,7 @@ class State:
             self._free_masks.append(record[_MASK])
         record[_LENGTH] = record[_CAPACITY] = 0
         self._free_slots.append(slot)
-        self.turnover += 1
+        self.version += 1
         if self.mirror:
             self.mirror.forget(slot)
 
@@ -85,28 +85,26 @@ class State:
         if self.mirror:
             self.mirror.forget(slot)
 
-    def advance(self, slots: NDArray[np.int64], tokens: NDArray[np.int64], *, mirrored: bool = False) -> None:
-        """Commit one token in each slot; NONE in either array is skipped. `mirrored`: the mirror has them already."""
-        if mirrored:
-            self._tally(slots, tokens, 1, 1, 1)
-        else:
-            self.tally(slots, tokens, positions=1, seen=1, count=1)
-
     def tally(
-        self, slots: NDArray[np.int64], tokens: NDArray[np.int64], *, positions: int, seen: int, count: int
+        self,
+        slots: NDArray[np.int64],
+        tokens: NDArray[np.int64],
+        *,
+        position_delta: int = 1,
+        seen_delta: int = 1,
+        count_delta: int = 1,
+        keep_mirror: bool = False,
     ) -> None:
-        """For each (slot, token), add to the slot's position and, if it is penalised, to the token's two counts."""
-        self._tally(slots, tokens, positions, seen, count)
-        if self.mirror:
+        """For each (slot, token), move the slot's position and, if it is penalised, the token's two counts.
+
+        NONE in either array is skipped. The mirror's copies are dropped, unless it has made the same change itself.
+        """
+        done, kernel, deltas = 0, _tally_kernel(), (position_delta, seen_delta, count_delta)
+        while (done := kernel(self.slots, self.entries, slots, tokens, done, *deltas)) < len(slots):
+            self.reserve(int(slots[done]), 1)
+        if self.mirror and not keep_mirror:
             for slot in slots.tolist():
                 self.mirror.forget(slot)
-
-    def _tally(
-        self, slots: NDArray[np.int64], tokens: NDArray[np.int64], positions: int, seen: int, count: int
-    ) -> None:
-        done, tally = 0, _tally_kernel()
-        while (done := tally(self.slots, self.entries, slots, tokens, done, positions, seen, count)) < len(slots):
-            self.reserve(int(slots[done]), 1)
 
     def reserve(self, slot: int, room: int) -> None:
         """Make sure that the slot can take `room` more entries where it lies."""

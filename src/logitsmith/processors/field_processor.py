@@ -16,7 +16,7 @@ class FieldProcessor(Processor):
         raise NotImplementedError
 
 
-class BatchingProcessor(FieldProcessor):
+class GroupedProcessor(FieldProcessor):
     """A built-in whose `edit` is cheaper if the work of all its rows is first done together."""
 
     @classmethod

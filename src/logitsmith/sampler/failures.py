@@ -1,4 +1,4 @@
-"""A processor's exception, restated as the failure of its row or as the refusal of its request."""
+"""A processor's exception, restated: at admission as the refusal of a request, and later as the failure of a row."""
 
 import logging
 

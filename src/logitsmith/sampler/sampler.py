@@ -17,11 +17,11 @@ from logitsmith.kernels import bitmask
 from logitsmith.kernels.backend import DTYPES
 from logitsmith.kernels.devices import make_backend
 from logitsmith.kernels.layout import NONE, Stage
+from logitsmith.kernels.portable import scoring
 from logitsmith.kernels.state import State
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import brief
 from logitsmith.registry.registry import Registry
-from logitsmith.sampler import scoring
 from logitsmith.sampler.admission.admission import Admission
 from logitsmith.sampler.arguments import checked_logits, token_array, token_list
 from logitsmith.sampler.observers.telemetry import TelemetryObserver
@@ -160,7 +160,8 @@ class Sampler:
     ) -> Step:
         """Draw a token for each row of [rows, vocab] `logits`, and commit it unless told not to.
 
-        A request in `drafts` owns one more consecutive row than it has drafts, and commits nothing.
+        A request in `drafts` owns one more consecutive row than it has drafts, and is left as it was: `commit` the
+        tokens that you accept.
         """
         return self._pipeline.step(*self._checked(logits, request_ids, drafts), commit=commit)
 
@@ -217,10 +218,10 @@ class Sampler:
         Returns the cause if a processor refuses a token. A sequence that had failed starts afresh from these tokens.
         """
         sequence = self._up_to_date(request_id)
-        kept, rest = sequence.compare(output_ids)
+        kept, rest = sequence.split_at_difference(output_ids)
         dropping = len(sequence.output) - kept
         with UndoOnInterrupt([sequence], dropping=dropping):
-            sequence.truncate(kept)
+            sequence.rewind_to(kept)  # with nothing to drop too, since this is what revives a failed sequence
             commit_lists(self._state, {sequence: rest})
         if dropping:
             self._observer.rewind(sequence, kept)
@@ -235,7 +236,7 @@ class Sampler:
         if sequence.error:
             return
         with UndoOnInterrupt([sequence], dropping=count):
-            sequence.truncate(len(sequence.output) - count)
+            sequence.rewind_to(len(sequence.output) - count)
         self._observer.rewind(sequence, len(sequence.output))
         if seed is not None and not sequence.error:
             sequence.reseed(seed)
@@ -244,7 +245,8 @@ class Sampler:
         """The raw logprob and rank of a given token in each row, with the `logprobs` likeliest."""
         tokens = token_array(token_ids, self.vocabulary.size, "token_ids")
         checked_logits(logits, (len(tokens), self.vocabulary.size), self._device)
-        return scoring.score(logits, np.array(tokens, np.int32), SamplingParams(logprobs=logprobs).logprobs or 0)
+        scores = scoring.score(logits, np.array(tokens, np.int32), SamplingParams(logprobs=logprobs).logprobs or 0)
+        return [TokenDetail(*each) for each in scores]
 
     def _admit(
         self, request_id: Hashable, params: SamplingParams, prompt_ids: Any, output_ids: Any, stream: RandomStream
@@ -258,7 +260,7 @@ class Sampler:
 
     def _take_out(self, request_id: Hashable) -> Sequence | None:
         self._pipeline.queue.drain()
-        self._pipeline.layout = None
+        self._pipeline.layout = None  # it would keep the sequence in memory, and `_find` would still know its id
         if sequence := self._sequences.pop(request_id, None):
             sequence.close()
         return sequence
@@ -273,7 +275,7 @@ class Sampler:
             raise TypeError(f"request_ids must be a list of ids, got the string {brief(request_ids)}")
         request_ids, layout = list(request_ids), self._pipeline.layout
         if layout and layout.request_ids == request_ids:
-            return layout.sequences
+            return layout.owners
         try:
             sequences = [self._sequences[request_id] for request_id in request_ids]
         except KeyError as error:

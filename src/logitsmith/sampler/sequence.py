@@ -39,10 +39,10 @@ class Sequence:
         self.sparse = [each for each in processors if overrides(each.cls, "edit")]
         self.dense = [each for each in processors if issubclass(each.cls, DenseProcessor)]
         self.stateful = [each for each in processors if overrides(each.cls, "accept")]
-        self.is_plain = not processors and not plan.is_explained  # the kernel alone can sample its rows
-        self.needs_accept = False  # whether each committed token needs a call of `accept`
+        self.is_kernel_only = not processors and not plan.is_explained  # no Python runs for its row before the kernel
+        self.needs_after_append = False  # False if the slot's tally is all that a commit has to do
         self._key_will_change = False  # after a rewind to before the position at which a new seed was given
-        self._synced: list[int] = []  # the start of the output, as the list that `sync` was last given
+        self._verified: list[int] = []  # always a prefix of `output`, and made of a host's own int objects
 
     def _instantiate(self, index: int) -> ProcessorInstance:
         use, future = self.plan.uses[index], self.plan.prepared.get(index)
@@ -73,8 +73,9 @@ class Sequence:
 
     def rebuild(self) -> None:
         """Start afresh from the tokens, whatever a failure or an interrupt has left half done."""
-        self.fail("an interrupt left the sequence's state unfinished")  # true until the last lines have run
-        self._synced.clear()
+        # Fail first, which frees the slot. If the rebuild is itself interrupted, the sequence then stays failed.
+        self.fail("an interrupt left the sequence's state unfinished")
+        self._verified.clear()
         for instance in self.stateful:
             try:
                 instance.build()
@@ -84,8 +85,8 @@ class Sequence:
         self.open()
         self.error = None
 
-    def accept(self, notes: Notes) -> None:
-        """Complete the commit of the last token. If a processor refuses it, the sequence fails without it."""
+    def after_append(self, notes: Notes) -> None:
+        """Complete the commit of the last token. If an `accept` raises, the sequence fails without the token."""
         if self.plan.penalty_window:
             self._slide_penalty_window(-1)
         if self._key_will_change:
@@ -97,10 +98,10 @@ class Sequence:
             self.output.pop()
             self.fail(failure)
 
-    def truncate(self, length: int) -> None:
+    def rewind_to(self, length: int) -> None:
         """Keep the first `length` output tokens. A failed sequence is rebuilt from those, and so lives again."""
         count = len(self.output) - length
-        del self._synced[length:]
+        del self._verified[length:]
         if self.error:
             del self.output[length:]
             self.rebuild()
@@ -110,7 +111,7 @@ class Sequence:
                 self._slide_penalty_window(1)
                 self.output.pop()
             del self.output[length:]
-            self._state.tally(np.full(count, self.slot), dropped, positions=-1, seen=-1, count=-1)
+            self._state.tally(np.full(count, self.slot), dropped, position_delta=-1, seen_delta=-1, count_delta=-1)
             if len(self.stream.keys) > 1:
                 self._update_key()
             try:
@@ -123,20 +124,20 @@ class Sequence:
         self.stream.reseed(seed, len(self.output))
         self._update_key()
 
-    def compare(self, output_ids: Any) -> tuple[int, "array[int]"]:
+    def split_at_difference(self, output_ids: Any) -> tuple[int, "array[int]"]:
         """How many tokens at the start of `output_ids` the output has already, and the rest of them, checked.
 
-        A host passes its whole list at every step. Comparing two lists is several times faster than converting one.
+        A host passes its whole list at every step, and converting it is several times slower than comparing two lists.
+        So the part that matches is remembered as a list, and the next call converts only what follows that.
         """
-        start = 0
-        if type(output_ids) is list and output_ids[: len(self._synced)] == self._synced:
-            start = len(self._synced)
-            output_ids = output_ids[start:]
-        given, own = token_array(output_ids, self.plan.vocabulary.size, "output_ids"), self.output[start:]
+        is_list = type(output_ids) is list
+        start = len(self._verified) if is_list and output_ids[: len(self._verified)] == self._verified else 0
+        unverified = output_ids[start:] if start else output_ids
+        given, own = token_array(unverified, self.plan.vocabulary.size, "output_ids"), self.output[start:]
         same = min(len(given), len(own))
         if given[:same] != own[:same]:
             same = int(np.argmax(np.asarray(given[:same]) != np.asarray(own[:same])))
-        self._synced[start:] = output_ids[:same] if type(output_ids) is list else []
+        self._verified[start:] = unverified[:same] if is_list else []
         return start + same, given[same:]
 
     def _update_key(self) -> None:
@@ -146,11 +147,12 @@ class Sequence:
 
     def _update_needs(self) -> None:
         self._key_will_change = self.stream.changes_after(len(self.output))
-        self.needs_accept = bool(self.stateful or self.plan.penalty_window or self._key_will_change)
+        self.needs_after_append = bool(self.stateful or self.plan.penalty_window or self._key_will_change)
 
     def _slide_penalty_window(self, change: int) -> None:
         """Count out (-1) or back in (1) the token that the last output token pushes out of the penalty window."""
         index = len(self.output) - 1 - self.plan.penalty_window  # negative in the prompt
         if index >= -len(self.prompt):
             token, count = (self.prompt[index], 0) if index < 0 else (self.output[index], change)
-            self._state.tally(np.array([self.slot]), np.array([token]), positions=0, seen=change, count=count)
+            pair = np.array([self.slot]), np.array([token])
+            self._state.tally(*pair, position_delta=0, seen_delta=change, count_delta=count)

@@ -27,7 +27,7 @@ class StepResult(NamedTuple):
     notes: dict[int, dict[str, Any]]  # by row
     row_errors: dict[int, str]
     errors: dict[Hashable, str]  # by request id
-    withdrawn: list[int]  # the rows that the kernel gave a token, but that failed when it was committed
+    withdrawn: list[int]  # failed rows that had a token: an `accept` raised, or an earlier step on the device failed
 
 
 def blank(outcome: Outcome, rows: list[int]) -> None:
@@ -49,8 +49,9 @@ def _column(column: Value, doc: str) -> Any:
 class Step:
     """Tokens and their details, one for each row. It owns its data, and outlives the logits.
 
-    Tensors are on the logits' device, and reading them does not wait for it; `errors` and `detail` may. The float64
-    [rows] tensors hold NaN where a row did not ask for the value, or failed.
+    Tensors are on the logits' device, and reading them does not wait for it; `errors` and `detail` may. After that
+    wait, a token that a processor did not accept reads -1. The float64 [rows] tensors hold NaN where a row did not ask
+    for the value, or failed.
     """
 
     __slots__ = ("_outcome", "_result", "token_ids")

@@ -1,7 +1,6 @@
 """What to hand back to a host that draws the token itself, and may first apply some of the request's fields.
 
-So that the outcome is still the one that our stage order gives, a request hands back the earliest of three things
-that the host's remaining stages leave unharmed.
+The token must follow our order of stages all the same, so we do as little as keeps that order.
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -33,15 +32,15 @@ def changed_fields(params: SamplingParams, names: Iterable[str]) -> list[str]:
 def choose_handover(sampler: Sampler, params: SamplingParams, host_fields: Iterable[str] = ()) -> Handover:
     """`host_fields` are the fields that the host will go on to apply, with this request's values."""
     by_host = changed_fields(params, host_fields)
-    if any(name in by_host for name in PENALTIES):  # they would come after our processors, and not before
+    if any(name in by_host for name in PENALTIES):  # the host's would come after our processors, and not before
         return Handover.TOKEN
-    reweighted = sampler.runs_after_temperature(params)
-    host_is_greedy = "temperature" in by_host and params.temperature == 0
-    if host_is_greedy or not (reweighted or changed_fields(params, _SHAPING.difference(host_fields))):
+    late_processor = sampler.runs_after_temperature(params)
+    host_can_finish = not late_processor and not changed_fields(params, _SHAPING.difference(host_fields))
+    if host_can_finish or ("temperature" in by_host and params.temperature == 0):
         return Handover.LOGITS
-    # A second top-k changes nothing, nor does a second min-p unless the weights have moved since the first.
-    cuts_again = "top_p" in by_host or ("min_p" in by_host and (reweighted or params.temperature_last))
-    return Handover.TOKEN if cuts_again else Handover.DISTRIBUTION
+    # The host will truncate our result again. A second top-p cuts deeper, and so does min-p if the weights have moved.
+    cuts_deeper = "top_p" in by_host or ("min_p" in by_host and (late_processor or params.temperature_last))
+    return Handover.TOKEN if cuts_deeper else Handover.DISTRIBUTION
 
 
 def hand_over(

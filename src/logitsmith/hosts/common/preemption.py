@@ -12,6 +12,11 @@ class Saved(NamedTuple):
     snapshot: Snapshot
     error: str | None  # if the request has failed, and the host is being handed EOS for it
 
+    def leads_to(self, params: SamplingParams, prompt: list[int], output: list[int]) -> bool:
+        own = self.snapshot
+        same_tokens = own.output_ids.tolist() == output[: len(own.output_ids)] and own.prompt_ids.tolist() == prompt
+        return same_tokens and own.params.model_dump() == params.model_dump()
+
 
 class RemovedRequests:
     """The latest requests that have left the batch, among which a returning one is known by its tokens."""
@@ -23,19 +28,11 @@ class RemovedRequests:
         self._saved.appendleft(saved)
 
     def claim(
-        self, params: SamplingParams, prompt: list[int], output: list[int], others: Iterable[Saved]
+        self, params: SamplingParams, prompt: list[int], output: list[int], rest: Iterable[Saved]
     ) -> Saved | None:
-        """The request that this one continues, if any. `others` are requests that may have left unannounced."""
-        matches = [each for each in (*self._saved, *others) if _leads_to(each.snapshot, params, prompt, output)]
+        """The request that this one continues, if any. `rest` are requests that may have left unannounced."""
+        matches = [each for each in (*self._saved, *rest) if each.leads_to(params, prompt, output)]
         # Normally the host has drawn one more token since the request's last step with us.
         best = min(matches, key=lambda each: abs(len(each.snapshot.output_ids) + 1 - len(output)), default=None)
         self._saved = deque((each for each in self._saved if each is not best), self._saved.maxlen)
         return best
-
-
-def _leads_to(snapshot: Snapshot, params: SamplingParams, prompt: list[int], output: list[int]) -> bool:
-    return (
-        snapshot.output_ids.tolist() == output[: len(snapshot.output_ids)]
-        and snapshot.prompt_ids.tolist() == prompt
-        and snapshot.params.model_dump() == params.model_dump()
-    )

@@ -19,26 +19,17 @@ def read_settings(vllm_config: Any) -> VllmSettings:
     return VllmSettings.read(given, "additional_config.logitsmith")
 
 
-def vocab_size(vllm_config: Any) -> int:
-    return int(vllm_config.model_config.get_vocab_size())
-
-
 def vocabulary_options(vllm_config: Any) -> dict[str, Any]:
-    tokenizer = _tokenizer(vllm_config)
-    return {"tokenizer": tokenizer, "eos_token_ids": _eos_token_ids(vllm_config, tokenizer)}
-
-
-def _tokenizer(vllm_config: Any) -> Any:
-    """vLLM's tokenizer if it is one of transformers'. A copy, since vLLM's threads change its truncation."""
+    """The arguments of `Sampler` that describe the model's tokens."""
+    model = vllm_config.model_config
     module = optional_module("vllm.tokenizers") or importlib.import_module("vllm.transformers_utils.tokenizer")
-    loaded = module.cached_tokenizer_from_config(vllm_config.model_config)
-    return copy.deepcopy(loaded) if hasattr(loaded, "backend_tokenizer") else None
-
-
-def _eos_token_ids(vllm_config: Any, tokenizer: Any) -> list[int]:
-    listed = vllm_config.model_config.try_get_generation_config().get("eos_token_id")
+    loaded, size = module.cached_tokenizer_from_config(model), model.get_vocab_size()
+    # Only one of transformers' can be read. It is copied, since vLLM's threads change its truncation.
+    tokenizer = copy.deepcopy(loaded) if hasattr(loaded, "backend_tokenizer") else None
+    listed = model.try_get_generation_config().get("eos_token_id")
     found = [getattr(tokenizer, "eos_token_id", None), *(listed if isinstance(listed, list) else [listed])]
-    return [token for token in found if token is not None and 0 <= token < vocab_size(vllm_config)]
+    eos_token_ids = [token for token in found if token is not None and 0 <= token < size]
+    return {"vocab_size": size, "tokenizer": tokenizer, "eos_token_ids": eos_token_ids}
 
 
 def replica_name(vllm_config: Any) -> str:
@@ -73,10 +64,10 @@ def is_ours(entry: Any) -> bool:
     return str(getattr(entry, "__module__", entry)).startswith("logitsmith.hosts.vllm")
 
 
-def obstacle_to_worker(vllm_config: Any, settings: Settings) -> str | None:
+def obstacle_to_worker(vllm_config: Any) -> str | None:
     """Why `Worker` must leave vLLM's sampler in place, as far as the config tells."""
     model = vllm_config.model_config
-    allowed = vllm_config.device_config.device_type == "cpu" or settings.backend
+    allowed = vllm_config.device_config.device_type == "cpu" or read_settings(vllm_config).backend
     obstacles = {
         "on a GPU it is opt-in: set LOGITSMITH_BACKEND to portable or triton": not allowed,
         "speculative decoding is on": vllm_config.speculative_config,
@@ -88,7 +79,3 @@ def obstacle_to_worker(vllm_config: Any, settings: Settings) -> str | None:
         "--logits-processors names other classes": not all(map(is_ours, model.logits_processors or ())),
     }
     return next((reason for reason, found in obstacles.items() if found), None)
-
-
-def replaces_sampler(vllm_config: Any, settings: Settings) -> bool:
-    return is_ours(vllm_config.parallel_config.worker_cls) and not obstacle_to_worker(vllm_config, settings)

@@ -29,8 +29,8 @@ class SharedSampler:
         return shared
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
-        settings = config.read_settings(vllm_config)
-        self.translator = Translator(settings, config.obstacle_to_telemetry(vllm_config))
+        self.translator = Translator(vllm_config)
+        settings = self.translator.settings
         if self.translator.sees_batches and vllm_config.speculative_config:
             raise ValueError("a V1 plug-in knows one row for each request, so it cannot run with speculative decoding")
         self.worker_draws = False  # set once `Worker` has replaced vLLM's sampler; `Processors` then does nothing
@@ -40,7 +40,6 @@ class SharedSampler:
         self.removed = RemovedRequests(2 * vllm_config.scheduler_config.max_num_seqs)
         entries = self.translator.entries
         self.sampler = Sampler(
-            config.vocab_size(vllm_config),
             **config.vocabulary_options(vllm_config),
             processors=[as_batch_processor(plug_in, vllm_config) if plug_in else entry for entry, plug_in in entries],
             device=device,

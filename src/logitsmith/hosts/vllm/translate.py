@@ -3,8 +3,7 @@
 from typing import Any
 
 from logitsmith.hosts.common.handover import PENALTIES
-from logitsmith.hosts.vllm import v1_plug_ins
-from logitsmith.hosts.vllm.config import VllmSettings
+from logitsmith.hosts.vllm import config, v1_plug_ins
 from logitsmith.params import InvalidRequest, SamplingParams, limits
 from logitsmith.params.errors import one_line, refusal
 from logitsmith.params.sampling import NESTED_KEY, in_stages, nested_fields
@@ -34,8 +33,11 @@ _DRAWN_BY_VLLM = ("thinking_token_budget", "trace_decode_token_ids")
 class Translator:
     """Knows an operator's processors, and so which of a request's arguments are ours."""
 
-    def __init__(self, settings: VllmSettings, obstacle_to_telemetry: str | None = None) -> None:
-        self._has_sink, self._obstacle_to_telemetry = settings.has_sink, obstacle_to_telemetry
+    def __init__(self, vllm_config: Any) -> None:
+        """With no config, as in a front end that we cannot see into, only `for_processors` may be used."""
+        settings = self.settings = config.read_settings(vllm_config)
+        self._vocab_size = vllm_config and vllm_config.model_config.get_vocab_size()
+        self._obstacle_to_telemetry = vllm_config and config.obstacle_to_telemetry(vllm_config)
         if settings.alias_v1:
             v1_plug_ins.install_alias()
         # Each of the operator's processors, with its class if it is a plug-in written for vLLM's V1 interface.
@@ -50,31 +52,26 @@ class Translator:
 
     def changes_tokens(self, vllm_params: Any) -> bool:
         """Whether a processor or field of ours acts on the request, as opposed to its only being logged."""
-        return self._for_everyone or any(
-            key == NESTED_KEY or key in self.registry.by_name for key in _extra(vllm_params)
-        )
+        return self._for_everyone or not {NESTED_KEY, *self.registry.by_name}.isdisjoint(_extra(vllm_params))
 
     def for_processors(self, vllm_params: Any, host_fields: tuple[str, ...] = AFTER_V2_PLUG_INS) -> SamplingParams:
         """Our own fields, and the `host_fields`, which vLLM has yet to apply when it calls a plug-in."""
         own = _own_fields(vllm_params, dict.fromkeys(_WORKER_ONLY, "needs --worker-cls logitsmith.hosts.vllm.Worker"))
         return self._params(vllm_params, own, host_fields)
 
-    def for_worker(self, vllm_params: Any, vocab_size: int) -> SamplingParams:
+    def for_worker(self, vllm_params: Any) -> SamplingParams:
         """Everything that bears on the token."""
         if (name := drawn_by_vllm(vllm_params)) and self.is_used_by(vllm_params):
-            raise refusal(
-                name, getattr(vllm_params, name), "needs vLLM's own sampler, so logitsmith's options cannot join it"
-            )
-        own = _own_fields(vllm_params, {}) | {
-            "bad_words_ids": vllm_params.bad_words_token_ids or (),
-            "stop_token_ids": [token for token in vllm_params.all_stop_token_ids if 0 <= token < vocab_size],
+            reason = "needs vLLM's own sampler, so logitsmith's options cannot join it"
+            raise refusal(name, getattr(vllm_params, name), reason)
+        own = _own_fields(vllm_params, {})
+        own_words = SamplingParams(bad_words_ids=own["bad_words_ids"]).bad_words_ids if "bad_words_ids" in own else ()
+        own |= {
+            "bad_words_ids": [*(vllm_params.bad_words_token_ids or ()), *own_words],
+            "stop_token_ids": [token for token in vllm_params.all_stop_token_ids if 0 <= token < self._vocab_size],
             "logprobs": None if scored_by_vllm(vllm_params) else vllm_params.logprobs,
         }
-        params = self._params(vllm_params, own, (*_MASKS, *PENALTIES, *_DRAW))
-        if extra_words := nested_fields(vllm_params.extra_args).get("bad_words_ids"):
-            extra_words = SamplingParams(bad_words_ids=extra_words).bad_words_ids
-            params = params.replace(bad_words_ids=params.bad_words_ids + extra_words)
-        return params
+        return self._params(vllm_params, own, (*_MASKS, *PENALTIES, *_DRAW))
 
     def _params(self, vllm_params: Any, own: dict[str, Any], shared: tuple[str, ...]) -> SamplingParams:
         for plug_in in self.plug_ins:
@@ -98,7 +95,7 @@ class Translator:
         """With no sink, a bare `req_id` is taken to be for someone else, as are all the keys beside a V1 plug-in."""
         given = _extra(vllm_params)
         flagged = not self.plug_ins and any(given.get(flag) == 1 for flag in target.FLAGS)
-        return given.get("req_id") is not None and (self._has_sink or flagged)
+        return given.get("req_id") is not None and (self.settings.has_sink or flagged)
 
     def _log_keys(self, vllm_params: Any) -> dict[str, Any]:
         if not self._asks_for_a_log(vllm_params):
@@ -106,7 +103,7 @@ class Translator:
         keys = {key: value for key, value in _extra(vllm_params).items() if key in target.KEYS}
         target.target_of(keys)
         obstacles = {
-            "needs a server with LOGITSMITH_VALKEY_URL or LOGITSMITH_TELEMETRY_FILE": not self._has_sink,
+            "needs a server with LOGITSMITH_VALKEY_URL or LOGITSMITH_TELEMETRY_FILE": not self.settings.has_sink,
             f"cannot be logged under {self._obstacle_to_telemetry}": self._obstacle_to_telemetry,
             "needs n=1 in vLLM, whose choices would share the key": vllm_params.n > 1,
         }
@@ -126,10 +123,8 @@ def drawn_by_vllm(vllm_params: Any) -> str | None:
 
 def scored_by_vllm(vllm_params: Any) -> bool:
     """Whether the request wants logprobs in a form that only vLLM's sampler gives."""
-    return (
-        bool(getattr(vllm_params, "logprob_token_ids", None))
-        or not 0 <= (vllm_params.logprobs or 0) <= limits.MAX_LOGPROBS
-    )
+    is_too_many = not 0 <= (vllm_params.logprobs or 0) <= limits.MAX_LOGPROBS
+    return is_too_many or bool(getattr(vllm_params, "logprob_token_ids", None))
 
 
 def _own_fields(vllm_params: Any, also_refused: dict[str, str]) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def _compare(device: torch.device, dtype: torch.dtype, size: int) -> None:
         torch.testing.assert_close(ours._asdict(), theirs._asdict(), rtol=0, atol=1e-4, equal_nan=True)
         tokens = torch.as_tensor(ours.tokens)
         fused.advance(rows.slots, tokens)
-        state.advance(rows.slots, tokens.cpu().numpy(), mirrored=True)
+        state.tally(rows.slots, tokens.cpu().numpy(), keep_mirror=True)
 
 
 def _probes(size: int, generator: np.random.Generator) -> tuple[State, Rows]:

@@ -8,7 +8,7 @@ import pydantic
 from logitsmith.contracts import Edits, History, Vocabulary
 from logitsmith.params import SamplingParams
 from logitsmith.params.structured import StructuredOutputs
-from logitsmith.processors.field_processor import BatchingProcessor
+from logitsmith.processors.field_processor import GroupedProcessor
 from logitsmith.processors.grammar.parser import Grammar, Parser
 from logitsmith.processors.grammar.preamble import Preamble, Progress
 from logitsmith.processors.thinking.markers import MarkerConfig
@@ -19,7 +19,7 @@ class Compiled(NamedTuple):
     preamble: Preamble | None
 
 
-class Structured(BatchingProcessor):
+class Structured(GroupedProcessor):
     """Masks every token that would leave the grammar, and every EOS and stop id until the grammar may end."""
 
     name = "structured_outputs"

@@ -18,7 +18,7 @@ from logitsmith.kernels import bitmask
 from logitsmith.kernels.layout import ENTRY, EXEMPT, NONE, SLOT, STOPS, Mode
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
-from logitsmith.processors.field_processor import BatchingProcessor
+from logitsmith.processors.field_processor import GroupedProcessor
 from logitsmith.processors.phrases.bad_words import BadWords, Endings
 from logitsmith.registry.registry import Use
 from logitsmith.sampler.arguments import token_array
@@ -53,7 +53,7 @@ class Plan:
     penalty_window: int  # how many recent tokens the penalties count; 0 if they count all, or there are none
     log_target: Target | None  # where telemetry goes, if the request is logged
     is_explained: bool
-    has_batching_processor: bool
+    has_grouped_processor: bool
     uses: list[Use]  # each processor that is on, with its config
     prepared: dict[int, Future[Any]] = field(default_factory=dict)  # by index in `uses`
 
@@ -86,7 +86,7 @@ def make_plan(params: SamplingParams, vocabulary: Vocabulary, uses: list[Use], l
         penalty_window=max(params.penalty_last_n, 0) if settings["penalised"] else 0,
         log_target=log_target,
         is_explained=isinstance(params, Explained),
-        has_batching_processor=any(issubclass(use.processor, BatchingProcessor) for use in uses),
+        has_grouped_processor=any(issubclass(use.processor, GroupedProcessor) for use in uses),
         uses=uses,
     )
 

@@ -54,7 +54,7 @@ def add_notes(logits: Tensor, state: State, inputs: StepInputs, outcome: Outcome
         if (token := int(outcome.tokens[row])) != NONE:
             with torch.no_grad():
                 stages = _replay_stages(Replay(logits, state, inputs, row))
-            inputs.notes.setdefault(row, {})[NOTE] = _explanation(stages, token, inputs.layout.sequences[row])
+            inputs.notes.setdefault(row, {})[NOTE] = _explanation(stages, token, inputs.layout.owners[row])
 
 
 class _AfterStage(NamedTuple):

@@ -28,7 +28,7 @@ class Replay:
     """Iterating yields each stage's name and the logits that it was given, with `trace` standing just after it."""
 
     def __init__(self, logits: Tensor, state: State, inputs: StepInputs, row: int) -> None:
-        rows, self._sequence = inputs.rows, inputs.layout.sequences[row]
+        rows, self._sequence = inputs.rows, inputs.layout.owners[row]
         extra = None if rows.extras is None else rows.extras[row]
         may_stop = extra is not None and bool(extra["may_stop"])
         self.trace = Trace(logits[row], state, self._sequence.slot, may_stop=may_stop)

@@ -19,22 +19,22 @@ def commit_tokens(
     tokens: NDArray[np.int64],
     notes: dict[int, Notes],
     *,
-    mirrored: bool = False,
+    keep_mirror: bool = False,
 ) -> dict[int, str]:
-    """Append one token to each sequence; a token of NONE is skipped. `mirrored`: the device has committed them already.
+    """Append one token to each sequence; a token of NONE is skipped. `keep_mirror` is as for `State.tally`.
 
-    A sequence whose processor refuses its token fails without it. Returns the cause for each of those, by index.
+    If a processor's `accept` raises, its sequence fails without the token. Returns each such cause, by index.
     """
-    state.advance(slots, tokens, mirrored=mirrored)
-    refused = {}
+    state.tally(slots, tokens, keep_mirror=keep_mirror)
+    errors = {}
     for index, (sequence, token) in enumerate(zip(sequences, tokens.tolist(), strict=True)):
         if token != NONE:
             sequence.output.append(token)
-            if sequence.needs_accept:
-                sequence.accept(notes.setdefault(index, {}))
+            if sequence.needs_after_append:
+                sequence.after_append(notes.setdefault(index, {}))
                 if sequence.error:
-                    refused[index] = sequence.error
-    return refused
+                    errors[index] = sequence.error
+    return errors
 
 
 def commit_lists(state: State, tokens: Mapping[Sequence, Tokens[int]]) -> None:

@@ -8,7 +8,7 @@ import torch
 from logitsmith.batch import BatchProcessor
 from logitsmith.contracts import DenseProcessor
 from logitsmith.kernels.backend import Backend
-from logitsmith.kernels.layout import Stage
+from logitsmith.kernels.layout import NONE, Stage
 from logitsmith.kernels.state import State
 from logitsmith.registry.registry import Registry
 from logitsmith.sampler.instance import ProcessorInstance
@@ -40,24 +40,27 @@ class DenseProcessors:
     def run(self, logits: torch.Tensor, inputs: StepInputs, last: Stage = Stage.SCALED) -> None:
         if not (inputs.layout.dense_rows or self.has_batch_processors):
             return
-        users: dict[Any, dict[int, ProcessorInstance]] = {cls: {} for cls in self._driver.classes}
+        by_class: dict[Any, dict[int, ProcessorInstance]] = {cls: {} for cls in self._driver.classes}
         for row in inputs.layout.dense_rows:
-            for instance in inputs.layout.sequences[row].dense:
-                users.setdefault(instance.cls, {})[row] = instance
+            for instance in inputs.layout.owners[row].dense:
+                by_class.setdefault(instance.cls, {})[row] = instance
         self._driver.update(inputs)
         for stage, classes in self._classes.items():
-            if stage <= last and (calls := [(cls, users[cls]) for cls in classes if cls in users]):
+            if stage <= last and (calls := [(cls, by_class[cls]) for cls in classes if cls in by_class]):
                 self._run_stage(logits, inputs, stage, calls)
 
     def _run_stage(self, logits: torch.Tensor, inputs: StepInputs, stage: Stage, calls: Calls) -> None:
-        emptied = DensePass(self._backend, self._state, logits, inputs, stage).run(self._driver, calls)
-        # min_tokens gives way when nothing else is left, so the rows that it masks go through again with it lifted.
-        again = {row for row in emptied if masking.masked_by_min_tokens(inputs.layout.sequences[row])}
+        rows = {row for row, slot in enumerate(inputs.rows.slots.tolist()) if slot != NONE}
+        if stage == Stage.SCALED:
+            rows = {row for row in rows if inputs.layout.owners[row].params.temperature > 0}
+        emptied = DensePass(self._backend, self._state, logits, inputs, stage, rows).run(self._driver, calls)
+        # min_tokens gives way when nothing else is left, so a row that it masks is run again with it lifted. That is
+        # not tried at SCALED, where a processor has promised to keep the likeliest token.
+        again = {row for row in emptied if masking.masked_by_min_tokens(inputs.layout.owners[row])}
         if again and stage == Stage.EDITED:
             inputs.rows.with_extras()["may_stop"][list(again)] = 1
-            retry = DensePass(self._backend, self._state, logits, inputs, stage)
-            retry.live &= again
-            emptied = {row: name for row, name in emptied.items() if row not in again} | retry.run(self._driver, calls)
+            emptied = {row: name for row, name in emptied.items() if row not in again}
+            emptied |= DensePass(self._backend, self._state, logits, inputs, stage, again).run(self._driver, calls)
         for row, name in emptied.items():
             cause, masks = f"no token is left after processor {name!r}", inputs.mask_sources(row)
             inputs.fail(row, f"{cause} and {masks}" if masks else cause)

@@ -1,8 +1,7 @@
 """One stage's dense and batch processors, run on rows that leave the kernel as float32 and go back to it afterwards."""
 
 import math
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ import torch
 from logitsmith.batch import BatchProcessor
 from logitsmith.contracts import DenseProcessor
 from logitsmith.kernels.backend import Backend
-from logitsmith.kernels.layout import NONE, Stage, Status
+from logitsmith.kernels.layout import Stage, Status
 from logitsmith.kernels.state import State
 from logitsmith.sampler.failures import RowFailure, failure_in
 from logitsmith.sampler.instance import ProcessorInstance
@@ -21,158 +20,156 @@ from logitsmith.sampler.v1.driver import BatchDriver, fail_all
 Calls = list[tuple[Any, dict[int, ProcessorInstance]]]
 
 
+class _Place(NamedTuple):
+    """Where a row's processed logits are."""
+
+    tensor: torch.Tensor
+    at: int
+
+
 class DensePass:
     """Takes rows from processor to processor. The kernel exports a row when the first of them wants it."""
 
-    def __init__(self, backend: Backend, state: State, logits: torch.Tensor, inputs: StepInputs, stage: Stage) -> None:
+    def __init__(
+        self, backend: Backend, state: State, logits: torch.Tensor, inputs: StepInputs, stage: Stage, rows: set[int]
+    ) -> None:
         self._backend, self._state, self._logits, self._inputs, self._stage = backend, state, logits, inputs, stage
-        self.emptied: dict[int, str] = {}
-        self._places: dict[int, tuple[torch.Tensor, int]] = {}  # a processed row's logits: a block, and an index in it
-
-    @cached_property
-    def live(self) -> set[int]:
-        """The rows that take part in this stage, and still have a token."""
-        live = {row for row, slot in enumerate(self._inputs.rows.slots.tolist()) if slot != NONE}
-        if self._stage == Stage.SCALED:
-            return {row for row in live if self._inputs.layout.sequences[row].params.temperature > 0}
-        return live
+        self._live = rows  # a row leaves this set when it fails or has no token left
+        self._emptied: dict[int, str] = {}
+        self._places: dict[int, _Place] = {}
+        self._all_rows: tuple[torch.Tensor, Any] | None = None  # for a batch processor: logits, and which were masked
 
     def run(self, driver: BatchDriver, calls: Calls) -> dict[int, str]:
         """Returns the rows in which no token is left, each with the processor that masked the last."""
         with torch.set_grad_enabled(False):
-            for cls, users in calls:
-                if users:
-                    self._apply_dense(cls, users)
-                elif self._any_live():
+            for cls, instances in calls:
+                if cls not in driver.classes:
+                    self._apply_dense(cls, instances)
+                elif self._live:
                     self._apply_batch(driver, cls)
-        if self._places:
-            self._return_to_kernel()
-        return self.emptied
+        if places := {row: place for row, place in self._places.items() if row in self._live}:
+            self._return_to_kernel(places)
+        return self._emptied
 
-    def _any_live(self) -> bool:
-        """Listing the live rows is slow, and they are known to be all the rows until one fails or is exported."""
-        all_live = self._stage is Stage.EDITED and not self._inputs.failures and "live" not in vars(self)
-        return bool(self._inputs.layout.sequences if all_live else self.live)
-
-    def _apply_dense(self, cls: type[DenseProcessor], users: dict[int, ProcessorInstance]) -> None:
-        rows, given = self._export([row for row in users if row in self.live])
+    def _apply_dense(self, cls: type[DenseProcessor], instances: dict[int, ProcessorInstance]) -> None:
+        rows, tensor = self._export([row for row in instances if row in self._live])
         if not rows:
             return
-        masked, lent = _masked(given), given.detach()
+        masked, alias = _masked(tensor), tensor.detach()
         try:
-            result = cls.apply(lent, [users[row].dense_row() for row in rows])
-            _copy_result(lent if result is None else result, given)
+            result = cls.apply(alias, [instances[row].dense_row() for row in rows])
+            _copy_result(alias if result is None else result, tensor)
         except Exception as error:
             if len(rows) == 1:
                 self._fail(rows[0], failure_in(cls.name, error))
             else:
                 for row in rows:  # `apply` is pure, so calling it for each row alone finds the rows at fault
-                    self._apply_dense(cls, {row: users[row]})
+                    self._apply_dense(cls, {row: instances[row]})
             return
         for row in rows:
-            users[row].collect_note(self._inputs.notes.setdefault(row, {}))
-        self._store_result(cls.name, dict(enumerate(rows)), given, masked)
+            instances[row].collect_note(self._inputs.notes.setdefault(row, {}))
+        self._store_result(cls.name, dict(enumerate(rows)), tensor, masked)
 
     def _apply_batch(self, driver: BatchDriver, cls: type[BatchProcessor]) -> None:
-        """A batch processor takes all rows. They are exported only if it reads them, or some row has `extra_args`."""
-        like = self._logits
-        made: list[Any] = []  # once exported: the logits, and which of them were masked
-
-        def make() -> torch.Tensor:
-            rows, block = self._export(sorted(self.live))
-            whole = block if len(rows) == len(like) else block.new_zeros(like.shape)  # the other rows are ignored
-            if whole is not block and rows:
-                whole[rows] = block
-            made[:] = whole, _masked(whole)
-            return whole.detach()
-
-        given = make() if driver.has_extra_args else driver.lazy_logits.lend(like, make)
+        """Requests ask for a batch processor in `extra_args`. If none has any, the export waits until it reads."""
+        self._all_rows = None
+        alias = self._export_all() if driver.has_extra_args else driver.lazy_logits.lend(self._logits, self._export_all)
         try:
-            result = driver.apply(cls, given)
-            if not made and result is not None and result is not given:
-                make()
-            if made:
-                _copy_result(given if result is None else result, made[0])
+            result = driver.apply(cls, alias)
+            result = alias if result is None else result
+            if result is not alias and self._all_rows is None:
+                self._export_all()  # it has returned logits of its own, in which the masked tokens must stay masked
+            if self._all_rows is None:
+                return
+            _copy_result(result, self._all_rows[0])
         except Exception as error:
             fail_all(self._inputs, cls, error)
-            self.live.clear()
+            self._live.clear()
             return
         finally:
             driver.lazy_logits.take_back()
-        if made:
-            self._store_result(cls.__name__, {row: row for row in self.live}, *made)
+        self._store_result(cls.__name__, {row: row for row in self._live}, *self._all_rows)
+
+    def _export_all(self) -> torch.Tensor:
+        """An alias of the whole step's logits. A row that is not live is zeros, and its result is ignored."""
+        rows, tensor = self._export(sorted(self._live))
+        if len(rows) < len(self._logits):
+            live, tensor = tensor, tensor.new_zeros(self._logits.shape)
+            if rows:
+                tensor[rows] = live
+        self._all_rows = tensor, _masked(tensor)
+        return tensor.detach()
 
     def _export(self, rows: list[int]) -> tuple[list[int], torch.Tensor]:
-        """Those of `rows` that have a token, and their logits in a new block that a processor may overwrite."""
+        """Those of `rows` that have a token, and their logits in a new tensor that a processor may overwrite."""
         places = {row: self._places[row] for row in rows if row in self._places}
-        block = torch.empty(0, dtype=torch.float32)
-        if fresh := [row for row in rows if row not in places]:
-            block, status = self._backend.export(
-                self._logits, self._state, self._inputs.rows, np.array(fresh), self._stage
+        if new := [row for row in rows if row not in places]:
+            tensor, status = self._backend.export(
+                self._logits, self._state, self._inputs.rows, np.array(new), self._stage
             )
-            places |= {row: (block, index) for index, row in enumerate(fresh) if status[index] == Status.OK}
-            self.live -= set(fresh) - places.keys()  # the kernel will find the same fault, and report it
-        kept = [row for row in rows if row in places]
-        if not kept or kept == fresh:
-            return kept, block[: len(kept)]
-        return kept, torch.stack([places[row][0][places[row][1]] for row in kept])
+            if new == rows and not status.any():
+                return rows, tensor
+            places |= {row: _Place(tensor, at) for at, row in enumerate(new) if status[at] == Status.OK}
+            self._live -= set(new) - places.keys()  # the kernel will find the same fault, and report it
+        rows = [row for row in rows if row in places]
+        if not rows:
+            return rows, torch.empty(0, dtype=torch.float32, device=self._logits.device)
+        return rows, torch.stack([places[row].tensor[places[row].at] for row in rows])
 
-    def _store_result(self, name: str, rows: dict[int, int], block: torch.Tensor, masked: Any) -> None:
-        """Check and keep what a processor left in `block`. `rows` maps indices of the block to rows of the step."""
-        _mask_again(block, masked)
-        largest = block.amax(-1).tolist()
-        for index, row in rows.items():
-            self._places[row] = (block, index)
+    def _store_result(self, name: str, rows: dict[int, int], tensor: torch.Tensor, masked: Any) -> None:
+        """Check and keep what a processor left in `tensor`. `rows` maps its indices to rows of the step."""
+        _mask_again(tensor, masked)
+        largest = tensor.amax(-1).tolist()
+        for at, row in rows.items():
+            self._places[row] = _Place(tensor, at)
             if row in self._inputs.explained:
-                self._inputs.explained[row].append(DenseResult(self._stage, name, block[index].clone()))
-            if largest[index] == -math.inf:
-                self.emptied[row] = name
-                self.live.remove(row)
-            elif not math.isfinite(largest[index]):
+                self._inputs.explained[row].append(DenseResult(self._stage, name, tensor[at].clone()))
+            if largest[at] == -math.inf:
+                self._emptied[row] = name
+                self._live.remove(row)
+            elif not math.isfinite(largest[at]):
                 self._fail(row, f"processor {name!r} gave a logit of NaN or plus infinity")
 
     def _fail(self, row: int, cause: str | RowFailure) -> None:
         self._inputs.fail(row, cause)
-        self.live.discard(row)
+        self._live.discard(row)
 
-    def _return_to_kernel(self) -> None:
-        """Tell the kernel to take these rows up again from their processed logits."""
-        places, rows = {row: place for row, place in self._places.items() if row in self.live}, self._inputs.rows
-        if not places:
-            return
-        blocks = [] if rows.processed is None else [rows.processed]
-        starts: dict[int, int] = {}
-        for block, _ in places.values():
-            if id(block) not in starts:
-                starts[id(block)] = sum(map(len, blocks))
-                blocks.append(block)
-        rows.processed = blocks[0] if len(blocks) == 1 else torch.cat(blocks)
+    def _return_to_kernel(self, places: dict[int, _Place]) -> None:
+        """The kernel resumes each of these rows from a row of one tensor, `processed`, so the tensors are joined."""
+        rows = self._inputs.rows
+        tensors = [] if rows.processed is None else [rows.processed]
+        offsets: dict[int, int] = {}  # where each tensor starts in the joined one, by its identity
+        for tensor, _ in places.values():
+            if id(tensor) not in offsets:
+                offsets[id(tensor)] = sum(map(len, tensors))
+                tensors.append(tensor)
+        rows.processed = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
         extras = rows.with_extras()
         extras["stage"][list(places)] = self._stage
-        extras["source"][list(places)] = [starts[id(block)] + index for block, index in places.values()]
+        extras["source"][list(places)] = [offsets[id(tensor)] + at for tensor, at in places.values()]
 
 
-def _copy_result(result: Any, given: torch.Tensor) -> None:
-    """Bring what `apply` left or returned into the block. The result may be a tensor that it keeps.
+def _copy_result(result: Any, tensor: torch.Tensor) -> None:
+    """Bring what `apply` left or returned into our tensor, since it may use a returned one again.
 
-    `apply` is lent an alias, since the kernel reads the block by address: its shape, type and strides must hold.
+    `apply` is given an alias, since the kernel reads our tensor by address: its shape, type and strides must hold.
     """
-    if not isinstance(result, torch.Tensor) or result.shape != given.shape:
+    if not isinstance(result, torch.Tensor) or result.shape != tensor.shape:
         got = tuple(result.shape) if isinstance(result, torch.Tensor) else type(result).__name__
-        raise TypeError(f"apply must return logits of shape {tuple(given.shape)}, got {got}")
-    if (result.data_ptr(), result.dtype, result.stride()) != (given.data_ptr(), given.dtype, given.stride()):
-        given.copy_(result)
+        raise TypeError(f"apply must return logits of shape {tuple(tensor.shape)}, got {got}")
+    if (result.data_ptr(), result.dtype, result.stride()) != (tensor.data_ptr(), tensor.dtype, tensor.stride()):
+        tensor.copy_(result)
 
 
 # On the CPU, NumPy's comparison and masked copy are vectorised, and several times faster than torch's.
 
 
-def _masked(block: torch.Tensor) -> Any:
-    return block.numpy() == -np.inf if block.is_cpu else block.isneginf()
+def _masked(tensor: torch.Tensor) -> Any:
+    return tensor.numpy() == -np.inf if tensor.is_cpu else tensor.isneginf()
 
 
-def _mask_again(block: torch.Tensor, masked: Any) -> None:
-    if not block.is_cpu:
-        block.masked_fill_(masked, -math.inf)
+def _mask_again(tensor: torch.Tensor, masked: Any) -> None:
+    if not tensor.is_cpu:
+        tensor.masked_fill_(masked, -math.inf)
     elif masked.any():
-        np.copyto(block.numpy(), -np.inf, where=masked)
+        np.copyto(tensor.numpy(), -np.inf, where=masked)

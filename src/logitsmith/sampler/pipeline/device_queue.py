@@ -1,4 +1,4 @@
-"""Off the CPU, a step returns before its tokens exist. It is committed from this queue when the host needs them."""
+"""Off the CPU, a step returns before its tokens exist. It is finished from this queue when the host needs them."""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,19 +11,22 @@ from logitsmith.sampler.step import StepResult
 
 MAX_LAG = 4  # the most steps by which the host's state may trail the device's
 
-Finish = Callable[[Outcome], StepResult]  # commits a step, given its outcome on the host
+Finish = Callable[[Outcome], StepResult]  # given a step's outcome on the host, commits it if it asked for that
 
 
 class _PendingResult:
-    """What a `Step` holds of the queue. Once the result is set, nothing leads from here to a sequence."""
+    """What a `Step` holds of the queue. It lets go once it has the result, so that it keeps no sequence in memory."""
 
     def __init__(self, finish_oldest: Callable[[], None]) -> None:
-        self.value: StepResult | Callable[[], None] = finish_oldest
+        self._finish_oldest: Callable[[], None] | None = finish_oldest
+
+    def set(self, result: StepResult) -> None:
+        self._result, self._finish_oldest = result, None
 
     def wait(self) -> StepResult:
-        while not isinstance(self.value, StepResult):
-            self.value()
-        return self.value
+        while self._finish_oldest:  # steps finish in order, so any older ones come first
+            self._finish_oldest()
+        return self._result
 
 
 class _QueuedStep:
@@ -54,7 +57,7 @@ class DeviceQueue:
         return result.wait
 
     def drain(self, keep: int = 0) -> None:
-        """Wait for all but the last `keep` steps, and commit them."""
+        """Wait for all but the last `keep` steps, and finish them."""
         while len(self.steps) > keep:
             self._finish_oldest()
 
@@ -62,10 +65,11 @@ class DeviceQueue:
         step = self.steps[0]
         outcome = step.wait_for_outcome()
         try:
-            step.result.value = step.finish(outcome)
+            step.result.set(step.finish(outcome))
             self.steps.popleft()
         except BaseException as error:
             # The caller already has the step's tokens, so sequences that went on without them would be silently wrong.
+            # The step stays queued: the next attempt finds them failed, commits nothing and reports the cause.
             for sequence in step.sequences:
                 sequence.fail(f"the commit of a token was ended by {type(error).__name__}")
             raise

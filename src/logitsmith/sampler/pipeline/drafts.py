@@ -25,27 +25,30 @@ def run_with_drafts(
     drafts: Drafts,
     state: State,
 ) -> tuple[StepInputs, _Arrays]:
-    """Call `run` once for each depth, with the rows of other depths skipped, and join what the calls give."""
+    """Call `run` on all the logits once for each depth, with the rows of other depths skipped.
+
+    Returns depth 0's inputs and arrays, with the other depths' failures, notes, edits and array items copied in.
+    """
     depth_of = np.array([depth for each in sequences for depth in range(len(drafts.get(each, ())) + 1)])
     owners = [each for each in sequences for _ in range(len(drafts.get(each, ())) + 1)]
     lengths = {each: len(each.output) for each in drafts if not each.error}
     layout = RowLayout(owners)
     with UndoOnInterrupt(list(lengths)):
-        joined = _inputs_for(layout, depth_of == 0)
-        arrays = run(logits, joined)
+        first = _inputs_for(layout, depth_of == 0)
+        arrays = run(logits, first)
         for depth in range(1, depth_of.max() + 1):
             commit_lists(state, {each: tokens[depth - 1 : depth] for each, tokens in drafts.items()})
-            if any(each.error for each in drafts):
+            if any(each.error for each in drafts):  # one that has just failed has given up its slot
                 layout = RowLayout(owners)
             inputs, rows = _inputs_for(layout, depth_of == depth), np.flatnonzero(depth_of == depth)
-            for whole, part in zip(arrays, run(logits, inputs), strict=True):
-                whole[rows] = part[rows]
-            joined.failures |= inputs.failures
-            joined.notes |= inputs.notes
-            joined.edits |= inputs.edits
+            for array, at_depth in zip(arrays, run(logits, inputs), strict=True):
+                array[rows] = at_depth[rows]
+            first.failures |= inputs.failures
+            first.notes |= inputs.notes
+            first.edits |= inputs.edits
         for sequence, length in lengths.items():
-            sequence.truncate(length)  # which also revives a sequence whose processor refused a draft
-    return joined, arrays
+            sequence.rewind_to(length)  # this also revives a sequence that failed at one of its drafts
+    return first, arrays
 
 
 def _inputs_for(layout: RowLayout, taking_part: NDArray[np.bool_]) -> StepInputs:

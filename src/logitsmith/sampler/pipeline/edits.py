@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -25,21 +24,21 @@ class RowEdits(NamedTuple):
 class StepEdits(Edits):
     """The one `Edits` that every row's processors are given in turn, so that the kernel can read its arrays."""
 
-    __slots__ = ("_starts", "bounds", "restricted")
+    __slots__ = ("_spans", "bounds", "restricted")
 
     def __init__(self, vocab_size: int) -> None:
         super().__init__(vocab_size)
-        self._starts: list[tuple[int, int, str]] = []  # for each call of `edit`: its row, its first bias and its name
-        self.bounds = [0]  # the biases of the nth row that was run lie between the nth of these and the next
+        self._spans: list[tuple[int, str, int, int]] = []  # row, processor's name, and where its biases start and end
+        self.bounds = [0]  # where the biases of each row that has been run start, and then where the last row's end
         self.restricted: dict[int, RowEdits] = {}  # the rows that have a mask, or a forced or preferred token
 
     def run(self, row: int, instances: Iterable[ProcessorInstance], notes: Notes) -> None:
         """Call each processor's `edit`. Rows must come in ascending order."""
         try:
             for instance in instances:
-                self._source = instance.name
-                self._starts.append((row, len(self._tokens), instance.name))
+                self._source, start = instance.name, len(self._tokens)
                 instance.edit(self, notes)
+                self._spans.append((row, instance.name, start, len(self._tokens)))
         finally:
             self.bounds.append(len(self._tokens))
             if self._masks or self._forced or self._preferred:
@@ -52,11 +51,10 @@ class StepEdits(Edits):
 
     def of_row(self, row: int) -> RowEdits:
         """Few steps need a row's biases by name, so they are picked out only here."""
-        first, last = bisect_left(self._starts, (row,)), bisect_left(self._starts, (row + 1,))
-        following = self._starts[last : last + 1] or [(row + 1, len(self._tokens), "")]
+        spans = self._spans[bisect_left(self._spans, (row,)) : bisect_left(self._spans, (row + 1,))]
         biases = [
             (name, np.asarray(self._tokens[start:end]), np.asarray(self._values[start:end]))
-            for (_, start, name), (_, end, _) in pairwise(self._starts[first:last] + following)
+            for _, name, start, end in spans
             if start < end
         ]
         masks, forced, preferred, _ = self.restricted.get(row, RowEdits())

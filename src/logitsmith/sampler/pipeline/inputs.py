@@ -22,13 +22,13 @@ class DenseResult(NamedTuple):
 
 
 class StepInputs:
-    """The stages before the kernel fill this in. All its dicts are by row."""
+    """The phases before the kernel fill this in. All its dicts are by row."""
 
     __slots__ = ("edits", "explained", "failures", "layout", "notes", "rows")
 
     def __init__(self, layout: RowLayout) -> None:
         self.layout = layout
-        self.rows = Rows(layout.slots.copy(), layout.logprobs)  # what the kernel reads; it skips a slot of NONE
+        self.rows = Rows(layout.slots.copy(), layout.max_logprobs)  # what the kernel reads; it skips a slot of NONE
         self.failures = layout.failures.copy()  # the cause, for each row that has failed before the kernel
         self.notes: dict[int, Notes] = {}
         self.edits: dict[int, StepEdits] = {}  # where the row's sparse edits are, if it has any
@@ -43,7 +43,7 @@ class StepInputs:
 
     def mask_sources(self, row: int) -> str:
         """What masks tokens in this row, as in "allowed_token_ids and bad_words". Empty if nothing does."""
-        return " and ".join(masking.sources(self.layout.sequences[row].plan, self.edits_of(row)))
+        return " and ".join(masking.sources(self.layout.owners[row].plan, self.edits_of(row)))
 
     def row_errors(self, status: Array) -> dict[int, str]:
         """The cause for each row that has no token, given the kernel's `Status` of every row."""

@@ -9,14 +9,14 @@ from logitsmith.sampler.sequence import Sequence
 class RowLayout:
     """It depends only on the sequences and their slots, so it serves step after step while the batch is unchanged."""
 
-    def __init__(self, sequences: list[Sequence]) -> None:
-        self.sequences = sequences  # one for each row
-        self.request_ids = [each.id for each in sequences]
-        slots = [each.slot for each in sequences]
+    def __init__(self, owners: list[Sequence]) -> None:
+        self.owners = owners  # each row's sequence; one with drafts owns several rows in a run
+        self.request_ids = [each.id for each in owners]
+        slots = [each.slot for each in owners]
         self.slots = np.array(slots, np.int64)  # NONE where the sequence has failed
-        self.failures = {row: each.error for row, each in enumerate(sequences) if each.error} if NONE in slots else {}
-        self.logprobs = max([each.plan.logprobs for each in sequences], default=NONE)
-        others = [row for row, each in enumerate(sequences) if not each.is_plain]
-        self.sparse_rows = [row for row in others if sequences[row].sparse]
-        self.dense_rows = [row for row in others if sequences[row].dense]
-        self.explained_rows = [row for row in others if sequences[row].plan.is_explained]
+        self.failures = {row: each.error for row, each in enumerate(owners) if each.error} if NONE in slots else {}
+        self.max_logprobs = max([each.plan.logprobs for each in owners], default=NONE)
+        others = [row for row, each in enumerate(owners) if not each.is_kernel_only]
+        self.sparse_rows = [row for row in others if owners[row].sparse]
+        self.dense_rows = [row for row in others if owners[row].dense]
+        self.explained_rows = [row for row in others if owners[row].plan.is_explained]

@@ -1,4 +1,4 @@
-"""Which rule masks which token: to honour forced and preferred tokens, and to say why no token is left."""
+"""Which rule forbids a token, by a mask or a ban: for forced and preferred tokens, and to say why none is left."""
 
 import math
 

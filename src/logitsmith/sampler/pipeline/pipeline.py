@@ -29,12 +29,12 @@ class Pipeline:
     def __init__(self, backend: Backend, state: State, dense: DenseProcessors, telemetry: TelemetryObserver) -> None:
         self._backend, self._state, self._dense, self._telemetry = backend, state, dense, telemetry
         self.queue = DeviceQueue()  # always empty with the CPU kernel
-        self.layout: RowLayout | None = None  # the last step's, until a sequence is removed
-        self._turnover = 0  # the state's, when that layout was made
+        self.layout: RowLayout | None = None  # the layout of the last step
+        self._layout_version = 0  # `state.version` when that layout was made
 
     def step(self, logits: torch.Tensor, sequences: list[Sequence], drafts: Drafts, *, commit: bool) -> Step:
         if self.queue.steps:
-            self.queue.drain(keep=MAX_LAG - 1 if self._device_suffices(sequences, drafts, logits.dtype) else 0)
+            self.queue.drain(keep=MAX_LAG - 1 if self._can_run_ahead(sequences, drafts, logits.dtype) else 0)
         if drafts:
             inputs, outcome = run_with_drafts(self._sample, logits, sequences, drafts, self._state)
         else:
@@ -48,9 +48,10 @@ class Pipeline:
 
     def _lay_out(self, sequences: list[Sequence]) -> RowLayout:
         layout = self.layout
-        if not layout or layout.sequences != sequences or self._turnover != self._state.turnover or layout.failures:
+        # The cause of a failure can change with no change of slot, so a layout that holds one is not used again.
+        if not layout or layout.owners != sequences or self._layout_version != self._state.version or layout.failures:
             layout = self.layout = RowLayout(sequences)
-            self._turnover = self._state.turnover
+            self._layout_version = self._state.version
         return layout
 
     def _sample(self, logits: torch.Tensor, inputs: StepInputs) -> Outcome:
@@ -64,26 +65,28 @@ class Pipeline:
 
     def _finish(self, inputs: StepInputs, drafts: Drafts, commit: bool, outcome: Outcome) -> StepResult:
         """Given the outcome as NumPy arrays: find why rows failed, commit the tokens, and tell telemetry."""
-        sequences = inputs.layout.sequences
-        row_errors, refused = inputs.row_errors(outcome.status), {}
+        owners = inputs.layout.owners
+        row_errors, not_accepted = inputs.row_errors(outcome.status), {}
         if commit:
             tokens: Any = outcome.tokens
             if drafts:  # a request with drafts commits nothing
-                tokens = np.where([each in drafts for each in sequences], NONE, tokens)
-            with UndoOnInterrupt(sequences):
-                refused = commit_tokens(self._state, sequences, inputs.rows.slots, tokens, inputs.notes, mirrored=True)
+                tokens = np.where([each in drafts for each in owners], NONE, tokens)
+            with UndoOnInterrupt(owners):  # a mirror, if there is one, got these tokens in `_finish_later`
+                not_accepted = commit_tokens(
+                    self._state, owners, inputs.rows.slots, tokens, inputs.notes, keep_mirror=True
+                )
             for row, cause in row_errors.items():
-                if sequences[row] not in drafts:
-                    sequences[row].fail(cause)
-        if refused:
-            blank(outcome, list(refused))
-            row_errors = dict(sorted((row_errors | refused).items()))
+                if owners[row] not in drafts:
+                    owners[row].fail(cause)
+        if not_accepted:
+            blank(outcome, list(not_accepted))
+            row_errors = dict(sorted((row_errors | not_accepted).items()))
         if self._telemetry.logs:
-            self._telemetry.observe_step(sequences, drafts, commit, outcome)
+            self._telemetry.observe_step(owners, drafts, commit, outcome)
         errors: dict[Hashable, str] = {}
         for row, cause in row_errors.items():
-            errors.setdefault(sequences[row].id, cause)
-        return StepResult(outcome, inputs.notes, row_errors, errors, list(refused))
+            errors.setdefault(owners[row].id, cause)
+        return StepResult(outcome, inputs.notes, row_errors, errors, list(not_accepted))
 
     def export(self, logits: torch.Tensor, sequences: list[Sequence], drafts: Drafts, stage: Stage) -> Processed:
         """Every row as it stands after `stage` and that stage's processors. Nothing is drawn or committed."""
@@ -106,26 +109,26 @@ class Pipeline:
         self.queue.drain()
         return self._backend.sample(logits, self._state, StepInputs(RowLayout(sequences)).rows)
 
-    def _device_suffices(self, sequences: list[Sequence], drafts: Drafts, dtype: torch.dtype) -> bool:
+    def _can_run_ahead(self, sequences: list[Sequence], drafts: Drafts, dtype: torch.dtype) -> bool:
         """Whether a step can run on the device's copy of the slots, while the host lacks the latest tokens."""
         mirror = self._state.mirror
         if not mirror or drafts or self._dense.has_batch_processors:
             return False
-        if not all(each.is_plain and not each.needs_accept for each in sequences):
+        if not all(each.is_kernel_only and not each.needs_after_append for each in sequences):
             return False
         return mirror.suffices(np.array([each.slot for each in sequences], np.int64), dtype)
 
     def _finish_later(self, inputs: StepInputs, drafts: Drafts, commit: bool, outcome: Outcome) -> Step:
-        sequences = inputs.layout.sequences
-        committing = [each for each in sequences if commit and each not in drafts]
+        owners = inputs.layout.owners
+        committing = [each for each in owners if commit and each not in drafts]
         if self._state.mirror and committing:
-            slots = np.where([each in drafts for each in sequences], NONE, inputs.rows.slots)
+            slots = np.where([each in drafts for each in owners], NONE, inputs.rows.slots)
             self._state.mirror.advance(slots, torch.as_tensor(outcome.tokens))
         return Step(outcome, self.queue.put(outcome, committing, partial(self._finish_queued, inputs, drafts, commit)))
 
     def _finish_queued(self, inputs: StepInputs, drafts: Drafts, commit: bool, outcome: Outcome) -> StepResult:
-        """An earlier step in the queue may have failed a sequence since this step was launched."""
-        failed = {row: each.error for row, each in enumerate(inputs.layout.sequences) if each.error}
+        """As `_finish`, but first withdraw the tokens of sequences that an earlier queued step has since failed."""
+        failed = {row: each.error for row, each in enumerate(inputs.layout.owners) if each.error}
         withdrawn = [row for row in failed if outcome.tokens[row] != NONE]
         for row, cause in failed.items():
             inputs.fail(row, cause)

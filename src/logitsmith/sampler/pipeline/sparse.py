@@ -9,7 +9,7 @@ import torch
 
 from logitsmith.kernels import bitmask
 from logitsmith.kernels.layout import NONE
-from logitsmith.processors.field_processor import BatchingProcessor
+from logitsmith.processors.field_processor import GroupedProcessor
 from logitsmith.sampler.failures import RowFailure, logger
 from logitsmith.sampler.instance import Notes
 from logitsmith.sampler.pipeline import masking
@@ -19,9 +19,9 @@ from logitsmith.sampler.sequence import Sequence
 
 
 def collect_edits(logits: torch.Tensor, inputs: StepInputs) -> None:
-    sequences, slots = inputs.layout.sequences, inputs.rows.slots.tolist()
+    sequences, slots = inputs.layout.owners, inputs.rows.slots.tolist()
     rows = [row for row in inputs.layout.sparse_rows if slots[row] != NONE]
-    _call_before_edits([sequences[row] for row in rows if sequences[row].plan.has_batching_processor])
+    _call_before_edits([sequences[row] for row in rows if sequences[row].plan.has_grouped_processor])
     edits = StepEdits(logits.shape[1])
     inputs.edits = dict.fromkeys(rows, edits)
     for row in rows:
@@ -32,7 +32,7 @@ def collect_edits(logits: torch.Tensor, inputs: StepInputs) -> None:
             inputs.fail(row, failure)
         if notes:
             inputs.notes[row] = notes
-    if edits.bounds[-1]:
+    if edits.bounds[-1] > 0:  # some row has a bias or a ban
         extras, index, bounds = inputs.rows.with_extras(), np.array(rows), np.array(edits.bounds)
         extras["edit_start"][index], extras["edit_end"][index] = bounds[:-1], bounds[1:]
         inputs.rows.edit_tokens, inputs.rows.edit_values = edits.bias_arrays()
@@ -40,10 +40,10 @@ def collect_edits(logits: torch.Tensor, inputs: StepInputs) -> None:
 
 
 def _call_before_edits(sequences: list[Sequence]) -> None:
-    groups: dict[type[BatchingProcessor], list[Any]] = defaultdict(list)
+    groups: dict[type[GroupedProcessor], list[Any]] = defaultdict(list)
     for sequence in sequences:
         for instance in sequence.sparse:
-            if issubclass(instance.cls, BatchingProcessor):
+            if issubclass(instance.cls, GroupedProcessor):
                 groups[instance.cls].append(instance.processor)
     for cls, processors in groups.items():
         try:
@@ -67,11 +67,11 @@ def _store_masks(logits: torch.Tensor, inputs: StepInputs, edits: StepEdits) -> 
 
 def _mask(logits: torch.Tensor, inputs: StepInputs, edits: StepEdits, row: int) -> bitmask.Mask | None:
     """The row's one mask for this step: a forced token, or else a preferred one, or else what all its masks allow."""
-    sequence, asked = inputs.layout.sequences[row], edits.restricted[row]
+    sequence, asked = inputs.layout.owners[row], edits.restricted[row]
     if asked.forced:
         return bitmask.only(masking.forced_token(sequence.plan, edits.of_row(row)), logits.shape[1])
     if asked.preferred:
         for token in masking.preferred_tokens(sequence, edits.of_row(row)):
-            if logits[row, token] != -np.inf:
+            if logits[row, token] != -np.inf:  # the host may have masked it; off the CPU, reading this waits
                 return bitmask.only(token, logits.shape[1])
     return reduce(np.bitwise_and, (mask for _, mask in asked.masks)) if asked.masks else None

@@ -83,8 +83,8 @@ class BatchDriver:
             raise
 
     def _update(self, inputs: StepInputs) -> None:
-        if len(inputs.layout.sequences) > self._capacity:
-            self._capacity = 1 << (len(inputs.layout.sequences) - 1).bit_length()
+        if len(inputs.layout.owners) > self._capacity:
+            self._capacity = 1 << (len(inputs.layout.owners) - 1).bit_length()
             self._instances.clear()
         update = self._changes(inputs)
         for processor in self.classes:
@@ -109,7 +109,7 @@ class BatchDriver:
 
     def _changes(self, inputs: StepInputs) -> BatchUpdate | None:
         """How the rows differ from the last step's. One that failed, revived or was rewound is removed and added."""
-        sequences = inputs.layout.sequences
+        sequences = inputs.layout.owners
         failed = {sequences[row] for row in inputs.layout.failures}
         stale = failed ^ self._failed
         if self._outputs:
@@ -155,5 +155,5 @@ class BatchDriver:
 def fail_all(inputs: StepInputs, processor: type[BatchProcessor], error: Exception) -> None:
     """A batch processor owns the whole batch, so its exception ends every row that had not ended already."""
     failure = failure_in(processor.__name__, error)
-    for row in range(len(inputs.layout.sequences)):
+    for row in range(len(inputs.layout.owners)):
         inputs.fail(row, inputs.failures.get(row, failure))

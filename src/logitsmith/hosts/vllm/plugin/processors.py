@@ -8,8 +8,8 @@ import torch
 from logitsmith.batch import RowTracker
 from logitsmith.hosts.vllm.plugin.step import PluginRequest, PluginStep, RequestRows
 from logitsmith.hosts.vllm.plugin.validation import validate
+from logitsmith.hosts.vllm.request_table import RequestTable
 from logitsmith.hosts.vllm.shared import SharedSampler
-from logitsmith.hosts.vllm.slots import Slots
 from logitsmith.hosts.vllm.translate import AFTER_V1_PLUG_INS, AFTER_V2_PLUG_INS
 from logitsmith.hosts.vllm.v1_plug_ins import V1_MODULE, optional_module
 
@@ -18,7 +18,7 @@ _BASES = [module.LogitsProcessor for name in _INTERFACES if (module := optional_
 
 
 class Processors(*_BASES):  # type: ignore[misc]
-    """Runs logitsmith's processors and further samplers for the requests whose `vllm_xargs` ask for them."""
+    """Runs processors, and the parameters that vLLM lacks, for the requests whose `vllm_xargs` ask for them."""
 
     def __init__(self, vllm_config: Any, *rest: Any, **named: Any) -> None:
         """V1 goes on with `device, is_pin_memory`, and V2 with `req_states`."""
@@ -65,44 +65,47 @@ class _V1:
 
 
 class _V2:
-    """Each request keeps a slot until another takes it, and its tokens are read from the device."""
+    """Each request keeps an index until another takes it, and its tokens are read from the device."""
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         self._step = PluginStep(SharedSampler.of(vllm_config, req_states.device), AFTER_V2_PLUG_INS)
-        self._slots = Slots(req_states)
-        self._requests: dict[int, PluginRequest] = {}  # by slot
+        self._table = RequestTable(req_states)
+        self._requests: dict[int, PluginRequest] = {}  # by index
 
-    def add_request(self, slot: int, vllm_params: Any) -> bool:
-        if previous := self._requests.pop(slot, None):
+    def add_request(self, req_idx: int, vllm_params: Any) -> bool:
+        if previous := self._requests.pop(req_idx, None):
             self._step.close(previous)
-        if self._slots.prefill_length(slot) and (request := self._step.open(vllm_params, (), [])):
-            if request.req_id is not None and self._slots.prefill_length(slot) > self._slots.prompt_length(slot):
-                # It was preempted, and may still hold its log in an old slot. One that does run on is admitted again.
+        if self._table.prefill_length(req_idx) and (request := self._step.open(vllm_params, (), [])):
+            if request.req_id is not None and self._table.prefill_length(req_idx) > self._table.prompt_length(req_idx):
+                # A preempted request's old object may still hold the log. If it was another's, that is admitted again.
                 for other in self._requests.values():
                     if other.req_id == request.req_id:
                         other.remove()
-            self._requests[slot] = request
-        return slot in self._requests
+            self._requests[req_idx] = request
+        return req_idx in self._requests
 
     def apply(self, logits: torch.Tensor, ctx: Any) -> None:
         if self._requests.keys().isdisjoint(ctx.idx_mapping_np.tolist()):
             return  # with no wait for the device
+        # For each row: its request, and the position and id of the token that the model was fed. That token is the
+        # request's last in its first row, and a draft (or -1, as padding) in any further rows.
         columns = (ctx.expanded_idx_mapping, ctx.pos, ctx.input_ids)
-        slots, positions, inputs = torch.stack([column.long() for column in columns]).tolist()
+        req_indices, positions, inputs = torch.stack([column.long() for column in columns]).tolist()
         batch = []
-        for slot, group in itertools.groupby(range(len(slots)), slots.__getitem__):
+        for req_idx, group in itertools.groupby(range(len(req_indices)), req_indices.__getitem__):
             row, *later = group
-            request = self._requests.get(slot)
-            if request and positions[row] + 1 >= self._slots.prefill_length(slot):  # or else it is mid-prefill
-                self._read_tokens(request, slot, positions[row] + 1, inputs[row])
+            request = self._requests.get(req_idx)
+            if request and positions[row] + 1 >= self._table.prefill_length(req_idx):  # or else it is mid-prefill
+                self._read_tokens(request, req_idx, positions[row] + 1, inputs[row])
                 drafts = itertools.takewhile(lambda token: token >= 0, (inputs[index] for index in later))
                 batch.append(RequestRows(request, row, list(drafts)))
         self._step.apply(logits, batch)
 
-    def _read_tokens(self, request: PluginRequest, slot: int, length: int, last: int) -> None:
+    def _read_tokens(self, request: PluginRequest, req_idx: int, length: int, last: int) -> None:
         """Make the request's prompt and output those of a sequence of `length` tokens, which ends in `last`."""
-        start, output = self._slots.prompt_length(slot), request.output
-        request.prompt = request.prompt or self._slots.tokens(slot, 0, start)
+        start, output = self._table.prompt_length(req_idx), request.output
+        request.prompt = request.prompt or self._table.tokens(req_idx, 0, start)
         del output[length - start :]
         if (missing := length - start - len(output)) > 0:
-            output += [last] if missing == 1 else self._slots.tokens(slot, length - missing, length)
+            # Usually only `last` is missing, and then the device need not be read again.
+            output += [last] if missing == 1 else self._table.tokens(req_idx, length - missing, length)

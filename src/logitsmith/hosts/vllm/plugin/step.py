@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from logitsmith.hosts.common.handover import Handover, choose_handover, hand_over
 from logitsmith.hosts.common.preemption import Saved
-from logitsmith.hosts.common.rows import force_tokens, select_rows
+from logitsmith.hosts.common.rows import force_tokens, select_rows, without_placeholders
 from logitsmith.hosts.vllm.requests import VllmRequest, describe
 from logitsmith.hosts.vllm.shared import SharedSampler
 
@@ -19,46 +18,45 @@ class PluginRequest(VllmRequest):
 
     def __init__(self, step: "PluginStep", vllm_params: Any, prompt: Sequence[int], output: list[int]) -> None:
         translator = step.shared.translator
-        super().__init__(step.shared, vllm_params, partial(translator.for_processors, host_fields=step.host_fields))
-        self._neighbours, self.prompt = step.requests, prompt
+        super().__init__(step.shared, vllm_params, lambda given: translator.for_processors(given, step.host_fields))
+        self._open_requests, self.prompt = step.requests, prompt
         self.output = output  # vLLM's list, which may grow, shrink or end in placeholders
         self.handover: Handover | None = None  # None if the request is only logged
         if not self.error and translator.changes_tokens(vllm_params):
             self.handover = choose_handover(self._sampler, self.params, step.host_fields)
         self.synced_length = 0
-        # Why its last row was forced to EOS. That is not yet the request's `error`, as vLLM may throw the row away.
-        self.row_error: str | None = None
+        # Why the last call forced it to EOS. vLLM throws some rows away, as in a chunked prefill, so it may yet go on.
+        self.provisional_error: str | None = None
 
     def sync_with_vllm(self) -> bool:
         """Bring the sampler to vLLM's output. False if the request has stopped or failed."""
         output = self.output
         if output and output[-1] < 0:
             output = list(itertools.takewhile(lambda token: token >= 0, output))
-        if self.row_error and len(output) > self.synced_length:  # vLLM took the EOS, yet goes on
-            self.error = self.row_error
+        if self.provisional_error and len(output) > self.synced_length:  # vLLM kept our EOS, but ignores it
+            self.error = self.provisional_error
         if self.error or self.has_stopped(output):
             return False
         if self in self._sampler:
             self.sync(output)
         else:
-            self.admit(self.prompt, output)
+            # The V2 interface never says that a request has left, so its old object may still be open.
+            others = (saved for each in self._open_requests if (saved := each.save()))
+            prompt = without_placeholders(self.prompt, self._sampler.vocabulary.size)
+            saved = self._shared.removed.claim(self.params, prompt, output, others) if output else None
+            self.admit(prompt, output, saved)
         self.synced_length = len(output)
         return not self.error
 
     def save(self) -> Saved | None:
         saved = super().save()
-        return saved and Saved(saved.snapshot, saved.error or self.row_error)
+        return saved and Saved(saved.snapshot, saved.error or self.provisional_error)
 
     def remove(self) -> None:
         """Take it out of the sampler. vLLM does not say whether it has finished or will come back."""
         if self.handover and (saved := self.save()):
             self._shared.removed.add(saved)
         self._sampler.remove(self)
-
-    def _before_preemption(self, prompt: list[int], output: list[int]) -> Saved | None:
-        # The V2 interface never says that a request has left, so its earlier self may still be among the neighbours.
-        others = [saved for each in self._neighbours if (saved := each.save())]
-        return self._shared.removed.claim(self.params, prompt, output, others)
 
 
 class RequestRows(NamedTuple):
@@ -125,7 +123,7 @@ class PluginStep:
         except Exception as error:
             causes = dict.fromkeys(rows, describe(error))
         for each in group:
-            each.request.row_error = causes.get(each.first)
+            each.request.provisional_error = causes.get(each.first)
             if failed := [row for row in each.rows if row in causes]:
                 each.request.log_error(causes.get(each.first) or f"should its drafts be accepted: {causes[failed[0]]}")
                 force_tokens(logits, failed, each.request.eos)

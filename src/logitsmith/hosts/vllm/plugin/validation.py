@@ -16,7 +16,7 @@ def validate(vllm_params: Any) -> None:
     """Raise `InvalidRequest` for what a worker would fail on, as far as that shows without the prompt."""
     vllm_config = _callers_config()
     if vllm_config is None:  # then the vocabulary is unknown, and only what needs none is checked
-        translator = Translator(config.read_settings(None))
+        translator = Translator(None)
         if translator.is_used_by(vllm_params):
             translator.registry.resolve(translator.for_processors(vllm_params))
         return
@@ -34,19 +34,19 @@ def _callers_config() -> Any:
 
 class _Validator:
     def __init__(self, vllm_config: Any) -> None:
-        settings = config.read_settings(vllm_config)
         self._config = weakref.proxy(vllm_config)
-        self._translator = Translator(settings, config.obstacle_to_telemetry(vllm_config))
-        self._has_worker = config.replaces_sampler(vllm_config, settings)
+        self._translator = Translator(vllm_config)
+        names_worker = config.is_ours(vllm_config.parallel_config.worker_cls)
+        self._has_worker = names_worker and not config.obstacle_to_worker(vllm_config)
 
     def check(self, vllm_params: Any) -> None:
         if self._has_worker:
-            self._sampler.prepare(self._translator.for_worker(vllm_params, config.vocab_size(self._config))).result()
+            self._sampler.prepare(self._translator.for_worker(vllm_params)).result()
         elif self._translator.is_used_by(vllm_params):
             self._sampler.prepare(self._translator.for_processors(vllm_params)).result()
 
     @cached_property
     def _sampler(self) -> Sampler:
         """It never takes a step, so it has the back end that loads no compiler."""
-        size, options = config.vocab_size(self._config), config.vocabulary_options(self._config)
-        return Sampler(size, **options, processors=self._translator.registry, backend="portable")
+        options = config.vocabulary_options(self._config)
+        return Sampler(**options, processors=self._translator.registry, backend="portable")

@@ -6,7 +6,7 @@ import torch
 from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 
 from logitsmith.hosts.vllm import config
-from logitsmith.hosts.vllm.slots import Slots
+from logitsmith.hosts.vllm.request_table import RequestTable
 from logitsmith.hosts.vllm.worker.step import Draw, WorkerRequest, WorkerStep, logprob_columns
 
 
@@ -18,10 +18,8 @@ class _Replacement:
 
     def _with_stock(self, draw: Draw, requests: list[WorkerRequest | None], run: Any) -> Any:
         """Run the stock sampler whole, with our tokens put in the place of its own before it scores them."""
-        self._our_tokens = (
-            [row for row, request in enumerate(requests) if request and not request.vllm_draws],
-            draw.tokens,
-        )
+        rows = [row for row, request in enumerate(requests) if request and not request.vllm_draws]
+        self._our_tokens = rows, draw.tokens
         try:
             return run()
         finally:
@@ -94,7 +92,7 @@ class V2Sampler(_Replacement):
 
     def attach(self, runner: Any, step: WorkerStep) -> None:
         self._states = runner.sampler.req_states
-        self._slots, self._worker_step = Slots(self._states), step
+        self._table, self._worker_step = RequestTable(self._states), step
 
     def add_request(self, req_idx: int, sampling_params: Any) -> None:
         super().add_request(req_idx, sampling_params)  # type: ignore[misc]
@@ -103,9 +101,8 @@ class V2Sampler(_Replacement):
 
     def __call__(self, logits: torch.Tensor, input_batch: Any) -> Any:
         stock = super().__call__  # type: ignore[misc]
-        if len(logits) != len(input_batch.req_ids) or not self._worker_step.requests.keys() >= set(
-            input_batch.req_ids
-        ):  # warm-up
+        known = self._worker_step.requests.keys() >= set(input_batch.req_ids)
+        if not known or len(logits) != len(input_batch.req_ids):  # warm-up
             return stock(logits, input_batch)
         lengths = input_batch.seq_lens_cpu_upper_bound.tolist()  # exact, as there are no drafts
         requests = list(map(self._request_for, input_batch.req_ids, input_batch.idx_mapping_np.tolist(), lengths))
@@ -128,12 +125,12 @@ class V2Sampler(_Replacement):
     def get_logprobs_dims(self, *arguments: Any, **named: Any) -> Any:
         return super().get_logprobs_dims(*arguments, **named) if self._drawn is None else None  # type: ignore[misc]
 
-    def _request_for(self, request_id: str, slot: int, length: int) -> WorkerRequest | None:
-        if length < self._slots.prefill_length(slot):
+    def _request_for(self, request_id: str, req_idx: int, length: int) -> WorkerRequest | None:
+        if length < self._table.prefill_length(req_idx):
             return None
-        request, start = self._worker_step.requests[request_id], self._slots.prompt_length(slot)
+        request, start = self._worker_step.requests[request_id], self._table.prompt_length(req_idx)
         if request.length != length - start and not request.vllm_draws:
-            tokens = self._slots.tokens(slot, 0, length)
+            tokens = self._table.tokens(req_idx, 0, length)
             request.sync_with_vllm(tokens[:start], tokens[start:])
         return request
 

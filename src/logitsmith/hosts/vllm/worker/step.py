@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from logitsmith.hosts.common.preemption import Saved
-from logitsmith.hosts.common.rows import select_rows, to_device
+from logitsmith.hosts.common.rows import select_rows, to_device, without_placeholders
 from logitsmith.hosts.vllm.requests import VllmRequest, describe
 from logitsmith.hosts.vllm.shared import SharedSampler
 from logitsmith.hosts.vllm.translate import drawn_by_vllm, scored_by_vllm
@@ -20,15 +19,14 @@ class WorkerRequest(VllmRequest):
     """A request whose tokens our sampler draws and commits, so that they need not be read back from vLLM."""
 
     def __init__(self, shared: SharedSampler, vllm_params: Any, earlier: Saved | None) -> None:
-        vocabulary = shared.sampler.vocabulary
-        super().__init__(shared, vllm_params, partial(shared.translator.for_worker, vocab_size=vocabulary.size))
+        super().__init__(shared, vllm_params, shared.translator.for_worker)
         self._earlier = earlier
         self.vllm_draws = bool(drawn_by_vllm(vllm_params)) and not self.error
         self.needs_vllm_sampler = self.vllm_draws or scored_by_vllm(vllm_params)
         self.length: int | None = None  # of the output that we know of, once the request is admitted
         # Reading tokens waits for the device. So we watch for a stop only where vLLM's own rules will not do: no
         # record may follow a logged request's last token, and vLLM never stops at the text of a special token.
-        unknown_to_vllm = special_stops(vllm_params, vocabulary).keys() - vllm_params.all_stop_token_ids
+        unknown_to_vllm = special_stops(vllm_params, self._sampler.vocabulary).keys() - vllm_params.all_stop_token_ids
         self.is_watched = self.req_id is not None or bool(unknown_to_vllm)
         self.output: list[int] = []  # kept up to date only if it is watched
         self.is_stopped = False
@@ -44,12 +42,9 @@ class WorkerRequest(VllmRequest):
             output = drawn[: len(output)] + output[len(drawn) :]
             self.sync(output)
         else:
-            self.admit(prompt, output)
+            self.admit(without_placeholders(prompt, self._sampler.vocabulary.size), output, self._earlier)
         if self.is_watched:
             self.output, self.is_stopped = list(output), self.has_stopped(output)
-
-    def _before_preemption(self, prompt: list[int], output: list[int]) -> Saved | None:
-        return self._earlier
 
 
 class Draw(NamedTuple):
@@ -66,10 +61,10 @@ class WorkerStep:
 
     def open(self, request_id: str, vllm_params: Any) -> WorkerRequest:
         """Start a request, or start it again if it was preempted or has been given more input."""
-        previous = self.requests.get(request_id)
-        if previous:
+        earlier = None
+        if previous := self.requests.get(request_id):
             self._check_errors()
-        earlier = previous.save() if previous else None
+            earlier = previous.save()
         self.close([request_id])
         request = self.requests[request_id] = WorkerRequest(self._shared, vllm_params, earlier)
         return request

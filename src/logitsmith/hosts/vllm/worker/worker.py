@@ -40,9 +40,8 @@ def take_over(runner: Any, vllm_config: Any) -> WorkerStep | None:
         replacement_for,  # only now, as vLLM's worker patches what this imports
     )
 
-    settings = config.read_settings(vllm_config)
     try:
-        if obstacle := config.obstacle_to_worker(vllm_config, settings):
+        if obstacle := config.obstacle_to_worker(vllm_config):
             raise LookupError(obstacle)
         if getattr(runner, "sampler", ...) is None:  # an early stage of a pipeline
             return None

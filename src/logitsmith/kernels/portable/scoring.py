@@ -1,22 +1,24 @@
 """Raw logprobs of given tokens, such as a prompt's."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from logitsmith.contracts import TokenDetail
-
+Score = tuple[int, float, int, dict[int, float]]  # a token, its logprob and rank, and the likeliest tokens' logprobs
 _CHUNK = 2**22  # logits converted to float32 at a time
 
 
-def score(logits: torch.Tensor, token_ids: NDArray[np.int32], top: int) -> list[TokenDetail]:
+def score(logits: torch.Tensor, token_ids: NDArray[np.int32], top: int) -> Iterator[Score]:
     rows = max(1, _CHUNK // logits.shape[1])
     tokens = torch.from_numpy(token_ids).to(logits.device, torch.int64)
     chunks = zip(torch.split(logits.detach(), rows), torch.split(tokens, rows), strict=True)
-    return [detail for values, chosen in chunks for detail in _score(values.float(), chosen[:, None], top)]
+    for values, chosen in chunks:
+        yield from _score(values.float(), chosen[:, None], top)
 
 
-def _score(logits: torch.Tensor, tokens: torch.Tensor, top: int) -> list[TokenDetail]:
+def _score(logits: torch.Tensor, tokens: torch.Tensor, top: int) -> list[Score]:
     if not logits.amax(-1).isfinite().all():
         raise ValueError("the logits hold NaN or plus infinity, or a row is all minus infinity")
     logprobs = logits.log_softmax(-1)
@@ -27,7 +29,7 @@ def _score(logits: torch.Tensor, tokens: torch.Tensor, top: int) -> list[TokenDe
     best = _likeliest(logits, min(top, logits.shape[1]))
     columns = (tokens[:, 0], chosen[:, 0], ranks, best, logprobs.gather(1, best))
     return [
-        TokenDetail(token, logprob, rank, {t: value for t, value in zip(ids, values, strict=True) if value != -np.inf})
+        (token, logprob, rank, {t: value for t, value in zip(ids, values, strict=True) if value != -np.inf})
         for token, logprob, rank, ids, values in zip(*(column.tolist() for column in columns), strict=True)
     ]
 

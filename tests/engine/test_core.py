@@ -100,7 +100,7 @@ def test_counts_and_the_idle_check(make_llm):
     counts = engine.counts()
     assert (counts.running, counts.waiting, counts.cache_usage) == (2, 1, 0.5)
     assert (counts.prompt_tokens, counts.generated_tokens) == (3, 2)
-    with pytest.raises(RuntimeError, match="not idle"):
+    with pytest.raises(AssertionError, match="running=2"):
         assert_idle(engine)
     with pytest.raises(ValueError, match="already in the engine"):
         engine.submit(request)

@@ -80,11 +80,11 @@ def test_continuing_completes_characters_and_stop_strings_that_span_the_join(llm
     [
         (EOS, {}, 0, "stop", None),
         (END, {"prompt_logprobs": 0}, 0, "stop", None),
-        (TURN, {"stop_token_ids": [TURN]}, 0, "stop", TURN),
+        (TURN, {"stop_token_ids": [TURN], "allowed_token_ids": [5]}, 2, "length", None),
         (EOS, {"ignore_eos": True}, 2, "length", None),
     ],
 )
-def test_an_output_that_has_already_ended_gives_nothing_more(llm, last, fields, count, finish_reason, stop_reason):
+def test_an_output_that_already_ends_in_eos_gives_nothing_more(llm, last, fields, count, finish_reason, stop_reason):
     (result,) = llm.generate({"prompt": "xyz", "output_ids": [5, last]}, SamplingParams(n=2, max_tokens=4, **fields))
     for choice in result.choices:
         assert (len(choice.token_ids), choice.finish_reason, choice.stop_reason) == (count, finish_reason, stop_reason)

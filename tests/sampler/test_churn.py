@@ -105,8 +105,8 @@ def test_every_row_equals_the_reference(backend, seed, actions):
 def test_the_simulation_notices_a_rewind_that_leaves_the_penalties(monkeypatch):
     tally = State.tally
 
-    def forgetful(self, slots, tokens, *, positions, seen, count):
-        tally(self, slots, tokens, positions=positions, seen=max(seen, 0), count=max(count, 0))
+    def forgetful(self, slots, tokens, *, seen_delta=1, count_delta=1, **rest):
+        tally(self, slots, tokens, seen_delta=max(seen_delta, 0), count_delta=max(count_delta, 0), **rest)
 
     monkeypatch.setattr(State, "tally", forgetful)
     batch = Batch("cpu", 0)

@@ -7,6 +7,7 @@ import sys
 import weakref
 from array import array
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logitsmith import DenseProcessor, InvalidRequest, Processor, Sampler, SamplingParams
+from logitsmith import ByteTokenizer, DenseProcessor, InvalidRequest, Processor, Sampler, SamplingParams
 from logitsmith.batch import BatchProcessor, RowTracker
 from tests.leaks import live_slots
 
@@ -272,3 +273,41 @@ assert sampler.step(torch.zeros(1, 3).half(), [0]).token_ids.item() == 0
 print(*(name for name in set(sys.modules) - before if name.startswith(("logitsmith", "numba", "llguidance"))))
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+def test_a_vocabulary_that_llguidance_cannot_read_fails_only_grammars():
+    sampler = Sampler(2, tokenizer=ByteTokenizer([b"a", b"b" * 2000]))
+    sampler.warm_up()
+    with pytest.raises(InvalidRequest, match="llguidance cannot read this vocabulary"):
+        sampler.add(0, SamplingParams(structured_outputs={"regex": "a"}))
+    sampler.add(0, SamplingParams(allowed_token_ids=[1]))
+    assert sampler.step(torch.zeros(1, 2), [0]).token_ids.item() == 1
+
+
+@pytest.mark.parametrize("ids", [(np.int64(1), (1, 0)), (torch.zeros(2), torch.zeros(2))], ids=["numpy", "torch"])
+def test_rows_follow_ids_that_cannot_be_compared_with_each_other(ids):
+    sampler = Sampler(SIZE)
+    for token, request_id in enumerate(ids):
+        sampler.add(request_id, SamplingParams(allowed_token_ids=[token]))
+    assert [sampler.step(FLAT.repeat(2, 1), each).token_ids.tolist() for each in (ids, ids[::-1])] == [[0, 1], [1, 0]]
+
+
+class Tagged(SamplingParams):
+    tag: int = 0
+
+
+def test_a_snapshot_keeps_the_class_of_its_parameters():
+    assert pickle.loads(pickle.dumps(started(Tagged(tag=2)).snapshot("a"))).params == Tagged(tag=2)
+
+
+@pytest.mark.parametrize("is_deferred", [False, True])
+def test_a_rollback_that_raises_leaves_the_drafts_tokens_and_fails_the_next_step(is_deferred):
+    class Stubborn(Summer):
+        def rollback(self, count):
+            raise ValueError("no way back")
+
+    sampler = Sampler(SIZE, processors=[Stubborn])
+    sampler.add("a", BUSY)
+    sampler._state.mirror = Mock() if is_deferred else None
+    assert not sampler.step(FLAT.repeat(2, 1), ["a"], drafts={"a": [1]}).errors
+    assert "no way back" in sampler.step(FLAT, ["a"]).errors["a"]

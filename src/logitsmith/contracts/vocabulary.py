@@ -95,7 +95,13 @@ def guidance_tokenizer(vocabulary: Vocabulary) -> Any:
     """llguidance's form of the vocabulary. Its EOS is an extra id, `size`, allowed where a grammar may end."""
     import llguidance.numpy  # a step uses this submodule, and must not wait for its import
 
-    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_GuidanceSource(vocabulary)))
+    source = _GuidanceSource(vocabulary)
+    try:
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(source))
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # Rust's, as for a token of over a kilobyte; it cannot be imported
+            raise
+        raise ValueError(f"llguidance cannot read this vocabulary: {error}") from None
 
 
 class _GuidanceSource:

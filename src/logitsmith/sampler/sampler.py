@@ -1,5 +1,6 @@
 """`Sampler`: from a batch of logits to its next tokens, in anyone's decode loop."""
 
+import contextlib
 import importlib
 import operator
 from collections import abc
@@ -89,7 +90,8 @@ class Sampler:
     def warm_up(self, dtype: torch.dtype | None = None) -> None:
         """Compile and load now whatever a step could need, for logits of this dtype or by default of any."""
         importlib.import_module("logitsmith.kernels.repeats")  # importing these kernels compiles them
-        self.vocabulary.preload()
+        with contextlib.suppress(ValueError):  # a vocabulary that grammars cannot use must fail only their requests
+            self.vocabulary.preload()
         # Another sampler takes the steps, so that this one's seeds, processors and telemetry see nothing of them.
         size, built_ins = self.vocabulary.size, Registry(with_plug_ins=False)
         scratch = Sampler(size, device=self._device, backend=self._backend_name, processors=built_ins)
@@ -274,7 +276,12 @@ class Sampler:
         if isinstance(request_ids, str):
             raise TypeError(f"request_ids must be a list of ids, got the string {brief(request_ids)}")
         request_ids, layout = list(request_ids), self._pipeline.layout
-        if layout and layout.request_ids == request_ids:
+        # By identity, since `==` between two different ids may mean anything, as it does for arrays.
+        if (
+            layout
+            and len(request_ids) == len(layout.owners)
+            and all(map(operator.is_, request_ids, layout.request_ids))
+        ):
             return layout.owners
         try:
             sequences = [self._sequences[request_id] for request_id in request_ids]

@@ -131,7 +131,7 @@ class Sequence:
         So the part that matches is remembered as a list, and the next call converts only what follows that.
         """
         is_list = type(output_ids) is list
-        start = len(self._verified) if is_list and output_ids[: len(self._verified)] == self._verified else 0
+        start = len(self._verified) if is_list and _starts_with(output_ids, self._verified) else 0
         unverified = output_ids[start:] if start else output_ids
         given, own = token_array(unverified, self.plan.vocabulary.size, "output_ids"), self.output[start:]
         same = min(len(given), len(own))
@@ -156,3 +156,13 @@ class Sequence:
             token, count = (self.prompt[index], 0) if index < 0 else (self.output[index], change)
             pair = np.array([self.slot]), np.array([token])
             self._state.tally(*pair, position_delta=0, seen_delta=change, count_delta=count)
+
+
+def _starts_with(tokens: list[int], prefix: list[int]) -> bool:
+    """The prefix is extended for a moment, since slicing a long list takes several times as long as comparing it."""
+    length = len(prefix)
+    try:
+        prefix += tokens[length:]
+        return prefix == tokens
+    finally:
+        del prefix[length:]

@@ -22,11 +22,12 @@ class Snapshot:
     def __reduce__(self) -> tuple[Any, ...]:
         """Only the parameters that were given are stored, so that a later release with more of them can load it."""
         given = self.params.model_dump(exclude_unset=True)
-        return load, (_VERSION, given, self.prompt_ids, self.output_ids, self.choice, self.random_keys)
+        rest = self.prompt_ids, self.output_ids, self.choice, self.random_keys
+        return load, (_VERSION, type(self.params), given, *rest)
 
 
-def load(version: int, given: dict[str, Any], *rest: Any) -> Snapshot:
-    """Stored pickles name this function, so it must keep its name and its module."""
+def load(version: int, params_class: type[SamplingParams], given: dict[str, Any], *rest: Any) -> Snapshot:
+    """Stored pickles name this function and `SamplingParams`, so both must stay importable from where they are."""
     if version != _VERSION:
         raise ValueError(f"the snapshot has version {version}, but this logitsmith reads version {_VERSION}")
-    return Snapshot(SamplingParams(**given), *rest)
+    return Snapshot(params_class(**given), *rest)

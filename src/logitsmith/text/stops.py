@@ -28,8 +28,9 @@ class StopParams(Protocol):
 class StopChecker:
     """Reads one output token by token, gives out its text, and says where it stops. Length limits are the caller's.
 
-    - An EOS (unless `ignore_eos`) or one of `stop_token_ids` stops it, also as the last of the given `output_ids`.
-    - A token after the first `min_tokens` stops it by completing a stop string. None in `output_ids` does.
+    - An EOS (unless `ignore_eos`) or one of `stop_token_ids` stops it.
+    - Of the given `output_ids`, only an EOS at their end does, so a caller can go on past any other stop.
+    - A token after the first `min_tokens` stops it by completing a stop string.
     - A special token that is skipped is not text, but it stops the output if a stop string is its whole text.
     """
 
@@ -57,17 +58,16 @@ class StopChecker:
             self._strings.push("".join(map(self._detokenizer.push, output_ids)), armed=False)
             self._strings.flush()
         self.length = len(output_ids)
-        self.has_stopped = False
+        self.has_stopped = bool(output_ids) and output_ids[-1] in self._eos_ids
         self.stop_reason: str | int | None = None  # the stop string or stop token; None for EOS
-        if output_ids:
-            self._check_token(output_ids[-1])
 
     def push(self, token_id: int) -> str:
         """Take the next token, and return the text that is now final."""
         self.length += 1
         piece = self._detokenizer.push(token_id) if self._detokenizer else ""
         armed = self.length > self._params.min_tokens
-        if self._check_token(token_id):
+        if token_id in self._eos_ids or token_id in self._stop_ids:
+            self.has_stopped, self.stop_reason = True, None if token_id in self._eos_ids else token_id
             return self.flush() + (piece if self._params.include_stop_str_in_output else "")
         if armed and (stop := self._special_stops.get(token_id)):
             self.has_stopped, self.stop_reason = True, stop
@@ -80,13 +80,6 @@ class StopChecker:
     def flush(self) -> str:
         """The text that was held back as the possible start of a stop string, for an output that ends otherwise."""
         return self._strings.flush()
-
-    def _check_token(self, token_id: int) -> bool:
-        """Stop if this is an EOS or a stop token, and return whether it is."""
-        if token_id not in self._eos_ids and token_id not in self._stop_ids:
-            return False
-        self.has_stopped, self.stop_reason = True, None if token_id in self._eos_ids else token_id
-        return True
 
 
 def special_stops(params: StopParams, vocabulary: Vocabulary) -> dict[int, str]:

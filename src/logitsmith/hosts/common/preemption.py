@@ -1,5 +1,6 @@
 """What a host must carry across a preemption, and how to find it again if the request comes back with no id."""
 
+from array import array
 from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,9 +13,9 @@ class Saved(NamedTuple):
     snapshot: Snapshot
     error: str | None  # if the request has failed, and the host is being handed EOS for it
 
-    def leads_to(self, params: SamplingParams, prompt: list[int], output: list[int]) -> bool:
+    def leads_to(self, params: SamplingParams, prompt: "array[int]", output: "array[int]") -> bool:
         own = self.snapshot
-        same_tokens = own.output_ids.tolist() == output[: len(own.output_ids)] and own.prompt_ids.tolist() == prompt
+        same_tokens = own.prompt_ids == prompt and own.output_ids == output[: len(own.output_ids)]
         return same_tokens and own.params.model_dump() == params.model_dump()
 
 
@@ -31,8 +32,11 @@ class RemovedRequests:
         self, params: SamplingParams, prompt: list[int], output: list[int], rest: Iterable[Saved]
     ) -> Saved | None:
         """The request that this one continues, if any. `rest` are requests that may have left unannounced."""
-        matches = [each for each in (*self._saved, *rest) if each.leads_to(params, prompt, output)]
-        # Normally the host has drawn one more token since the request's last step with us.
-        best = min(matches, key=lambda each: abs(len(each.snapshot.output_ids) + 1 - len(output)), default=None)
+        tokens = array("i", prompt), array("i", output)  # arrays compare far faster than lists convert
+        # Normally the host has drawn one more token since the request's last step with us, so those are tried first.
+        candidates = sorted(
+            (*self._saved, *rest), key=lambda each: abs(len(each.snapshot.output_ids) + 1 - len(output))
+        )
+        best = next((each for each in candidates if each.leads_to(params, *tokens)), None)
         self._saved = deque((each for each in self._saved if each is not best), self._saved.maxlen)
         return best

@@ -50,8 +50,8 @@ class LogitsAdapter(LogitsProcessor):
         self._eos = list(eos_token_ids) if eos_token_ids is not None else [] if eos is None else [eos]
         registry = Registry(processors)
         for params in self._params:
-            for name in changed_fields(params, _LEFT_TO_GENERATE):
-                raise refusal(name, getattr(params, name), "is left to generate() when a LogitsAdapter is used")
+            if names := changed_fields(params, _LEFT_TO_GENERATE):
+                raise refusal(names[0], getattr(params, names[0]), "is left to generate() when a LogitsAdapter is used")
             registry.resolve(params)  # refuses a bad config now, though there is no sampler until scores give its width
         self._options = {"tokenizer": tokenizer, "processors": registry, "seed": shared_seed()}
         # By the scores' shape, since an assistant model's may differ: a sampler, and each prompt's handover.

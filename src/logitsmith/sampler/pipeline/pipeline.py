@@ -128,7 +128,8 @@ class Pipeline:
 
     def _finish_queued(self, inputs: StepInputs, drafts: Drafts, commit: bool, outcome: Outcome) -> StepResult:
         """As `_finish`, but first withdraw the tokens of sequences that an earlier queued step has since failed."""
-        failed = {row: each.error for row, each in enumerate(inputs.layout.owners) if each.error}
+        owners = enumerate(inputs.layout.owners)  # one with drafts had no earlier step in the queue
+        failed = {row: each.error for row, each in owners if each.error and each not in drafts}
         withdrawn = [row for row in failed if outcome.tokens[row] != NONE]
         for row, cause in failed.items():
             inputs.fail(row, cause)

@@ -41,12 +41,17 @@ class PluginRequest(VllmRequest):
             self.sync(output)
         else:
             # The V2 interface never says that a request has left, so its old object may still be open.
-            others = (saved for each in self._open_requests if (saved := each.save()))
+            others = (saved for each in self._open_requests if each.may_lead_to(output) and (saved := each.save()))
             prompt = without_placeholders(self.prompt, self._sampler.vocabulary.size)
             saved = self._shared.removed.claim(self.params, prompt, output, others) if output else None
             self.admit(prompt, output, saved)
         self.synced_length = len(output)
         return not self.error
+
+    def may_lead_to(self, output: list[int]) -> bool:
+        """A quick test, which spares most requests a snapshot when another comes back with this output."""
+        last = slice(max(self.synced_length - 1, 0), self.synced_length)
+        return self.synced_length < len(output) and self.output[last] == output[last]
 
     def save(self) -> Saved | None:
         saved = super().save()

@@ -132,6 +132,15 @@ def test_sync_replays_nothing_that_it_keeps(monkeypatch):
     assert [sampler.sync("a", output) for output in ([1, 2, 3], [1, 2, 3, 4, 5])] == [None, None]
 
 
+def test_sync_reads_nothing_before_start():
+    sampler = started(output_ids=[1, 2, 3, 4])
+    sampler.sync("a", [-1, -1, 3, 5, 6], start=2)
+    assert list(sampler.snapshot("a").output_ids) == [1, 2, 3, 5, 6]
+    for output, start in [([1], 2), ([1] * 9, 6), ([1], -1)]:
+        with pytest.raises(ValueError, match="start must be from 0 to the shorter"):
+            sampler.sync("a", output, start=start)
+
+
 @pytest.mark.parametrize("output", [[1, 5, -1], [1, SIZE], [1.5], [[1]], "ab", None])
 def test_sync_refuses_bad_tokens_and_changes_nothing(output):
     sampler = started(output_ids=[1, 2])

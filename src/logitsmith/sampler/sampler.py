@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import operator
+from array import array
 from collections import abc
 from collections.abc import Hashable, Iterable, Mapping
 from concurrent.futures import Future
@@ -214,20 +215,25 @@ class Sampler:
         self._observer.log_new_tokens(sequences)
         return {sequence.id: sequence.error for sequence in sequences if sequence.error}
 
-    def sync(self, request_id: Hashable, output_ids: abc.Sequence[int]) -> str | None:
+    def sync(self, request_id: Hashable, output_ids: abc.Sequence[int], *, start: int = 0) -> str | None:
         """Make the output equal `output_ids`: keep the common prefix, and commit the rest.
 
         Returns the cause if a processor refuses a token. A sequence that had failed starts afresh from these tokens.
+        A caller who knows that the first `start` tokens are equal spares the time of comparing them.
         """
         sequence = self._up_to_date(request_id)
-        kept, rest = sequence.split_at_difference(output_ids)
+        if start and not 0 < start <= (shorter := min(len(sequence.output), len(output_ids))):
+            raise ValueError(f"start must be from 0 to the shorter output's length, {shorter}, got {start}")
+        given = token_array(output_ids[start:] if start else output_ids, self.vocabulary.size, "output_ids")
+        kept = start + _common_length(sequence.output[start:], given)
         dropping = len(sequence.output) - kept
         with UndoOnInterrupt([sequence], dropping=dropping):
             sequence.rewind_to(kept)  # with nothing to drop too, since this is what revives a failed sequence
-            commit_lists(self._state, {sequence: rest})
+            commit_lists(self._state, {sequence: given[kept - start :]})
         if dropping:
             self._observer.rewind(sequence, kept)
-        self._observer.log_new_tokens([sequence])
+        if sequence.plan.log_target:
+            self._observer.log_new_tokens([sequence])
         return sequence.error
 
     def rewind(self, request_id: Hashable, count: int, *, seed: int | None = None) -> None:
@@ -270,7 +276,7 @@ class Sampler:
     def _up_to_date(self, request_id: Hashable) -> Sequence:
         """The sequence, with the tokens of every step that is still on a device."""
         self._pipeline.queue.drain()
-        return self._find([request_id])[0]
+        return self._sequences.get(request_id) or self._find([request_id])[0]  # which raises
 
     def _find(self, request_ids: Iterable[Hashable]) -> list[Sequence]:
         if isinstance(request_ids, str):
@@ -306,6 +312,13 @@ class Sampler:
                 raise ValueError(f"request {brief(absent.pop().id)} has drafts but is not in the step")
             rows += sum(map(len, drafts.values()))
         return checked_logits(logits, (rows, size), self._device), sequences, drafts
+
+
+def _common_length(first: "array[int]", second: "array[int]") -> int:
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    return int(np.argmax(np.asarray(first[:length]) != np.asarray(second[:length])))
 
 
 def _new_seed(seed: int | None) -> int | None:

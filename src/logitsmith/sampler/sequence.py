@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from logitsmith.kernels.layout import NONE
 from logitsmith.kernels.state import State
 from logitsmith.params import SamplingParams
 from logitsmith.sampler.admission.plan import Plan
-from logitsmith.sampler.arguments import token_array
 from logitsmith.sampler.failures import RowFailure, failure_in, refusal_by
 from logitsmith.sampler.instance import Notes, ProcessorInstance
 from logitsmith.sampler.random_stream import ProcessorRandom, RandomStream
@@ -42,7 +40,6 @@ class Sequence:
         self.is_kernel_only = not processors and not plan.is_explained  # no Python runs for its row before the kernel
         self.needs_after_append = False  # False if the slot's tally is all that a commit has to do
         self._key_will_change = False  # after a rewind to before the position at which a new seed was given
-        self._verified: list[int] = []  # always a prefix of `output`, and made of a host's own int objects
 
     def _instantiate(self, index: int) -> ProcessorInstance:
         use, future = self.plan.uses[index], self.plan.prepared.get(index)
@@ -75,7 +72,6 @@ class Sequence:
         """Start afresh from the tokens, whatever a failure or an interrupt has left half done."""
         # Fail first, which frees the slot. If the rebuild is itself interrupted, the sequence then stays failed.
         self.fail("an interrupt left the sequence's state unfinished")
-        self._verified.clear()
         for instance in self.stateful:
             try:
                 instance.build()
@@ -101,7 +97,6 @@ class Sequence:
     def rewind_to(self, length: int) -> None:
         """Keep the first `length` output tokens. A failed sequence is rebuilt from those, and so lives again."""
         count = len(self.output) - length
-        del self._verified[length:]
         if self.error:
             del self.output[length:]
             self.rebuild()
@@ -124,22 +119,6 @@ class Sequence:
         self.stream.reseed(seed, len(self.output))
         self._update_key()
 
-    def split_at_difference(self, output_ids: Any) -> tuple[int, "array[int]"]:
-        """How many tokens at the start of `output_ids` the output has already, and the rest of them, checked.
-
-        A host passes its whole list at every step, and converting it is several times slower than comparing two lists.
-        So the part that matches is remembered as a list, and the next call converts only what follows that.
-        """
-        is_list = type(output_ids) is list
-        start = len(self._verified) if is_list and _starts_with(output_ids, self._verified) else 0
-        unverified = output_ids[start:] if start else output_ids
-        given, own = token_array(unverified, self.plan.vocabulary.size, "output_ids"), self.output[start:]
-        same = min(len(given), len(own))
-        if given[:same] != own[:same]:
-            same = int(np.argmax(np.asarray(given[:same]) != np.asarray(own[:same])))
-        self._verified[start:] = unverified[:same] if is_list else []
-        return start + same, given[same:]
-
     def _update_key(self) -> None:
         """The slot holds only the key of the next position."""
         self._state.set_key(self.slot, self.stream.key_at(len(self.output)))
@@ -156,13 +135,3 @@ class Sequence:
             token, count = (self.prompt[index], 0) if index < 0 else (self.output[index], change)
             pair = np.array([self.slot]), np.array([token])
             self._state.tally(*pair, position_delta=0, seen_delta=change, count_delta=count)
-
-
-def _starts_with(tokens: list[int], prefix: list[int]) -> bool:
-    """The prefix is extended for a moment, since slicing a long list takes several times as long as comparing it."""
-    length = len(prefix)
-    try:
-        prefix += tokens[length:]
-        return prefix == tokens
-    finally:
-        del prefix[length:]

@@ -72,6 +72,8 @@ class StopChecker:
         if armed and (stop := self._special_stops.get(token_id)):
             self.has_stopped, self.stop_reason = True, stop
             return self.flush() + (stop if self._params.include_stop_str_in_output else "")
+        if not self._params.stop:
+            return piece
         text, stop = self._strings.push(piece, armed=armed)
         if stop:
             self.has_stopped, self.stop_reason = True, stop

@@ -47,17 +47,19 @@ class VllmRequest:
         """What it needs if vLLM preempts it. None if it was never admitted."""
         return Saved(self._sampler.snapshot(self), self.error) if self in self._sampler else None
 
-    def sync(self, output: list[int]) -> None:
+    def sync(self, output: list[int], start: int = 0) -> None:
         with self._failing_on_error():
-            if cause := self._sampler.sync(self, output):
+            if cause := self._sampler.sync(self, output, start=start):
                 self.fail(cause)
 
     def has_stopped(self, output: list[int]) -> bool:
         """Whether the stop rules end this output. vLLM may run the request for some more steps before it knows."""
         with self._failing_on_error():
             if self._stops is None or len(output) < self._stops.length:
-                eos = [self.vllm_params.eos_token_id]
-                self._stops = StopChecker(self.vllm_params, self._sampler.vocabulary, eos_token_ids=eos)
+                params, vocabulary = self.vllm_params, self._sampler.vocabulary
+                # Only under `ignore_eos` does vLLM run on long after a stop string, so only then are all tokens read.
+                unread = [] if params.ignore_eos and params.stop else output[:-1]
+                self._stops = StopChecker(params, vocabulary, unread, eos_token_ids=[params.eos_token_id])
             for token in output[self._stops.length :]:
                 self._stops.push(token)
             return self._stops.has_stopped and len(output) >= self.vllm_params.min_tokens  # as vLLM's own rule

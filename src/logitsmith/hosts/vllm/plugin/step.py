@@ -38,7 +38,7 @@ class PluginRequest(VllmRequest):
         if self.error or self.has_stopped(output):
             return False
         if self in self._sampler:
-            self.sync(output)
+            self.sync(output, start=max(min(self.synced_length, len(output)) - 1, 0))  # vLLM changes only the end
         else:
             # The V2 interface never says that a request has left, so its old object may still be open.
             others = (saved for each in self._open_requests if each.may_lead_to(output) and (saved := each.save()))

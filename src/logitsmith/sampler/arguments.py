@@ -46,15 +46,15 @@ def token_list(given: Any, vocab_size: int) -> list[int]:
     return token_array(given if isinstance(given, Sized) else [given], vocab_size, "token_ids").tolist()
 
 
-def checked_logits(logits: torch.Tensor, shape: tuple[int, int], device: torch.device) -> torch.Tensor:
+def checked_logits(logits: torch.Tensor, shape: tuple[int, int], device_type: str) -> torch.Tensor:
     """The logits in a form that the kernels can read by address, or an error that says why they cannot."""
     if not isinstance(logits, torch.Tensor) or logits.dtype not in DTYPES or logits.layout != torch.strided:
         got = f"{logits.dtype} ({logits.layout})" if isinstance(logits, torch.Tensor) else type(logits).__name__
         raise TypeError(f"logits must be a dense float32, bfloat16 or float16 tensor, got {got}")
     if logits.shape != shape:
         raise ValueError(f"logits must have the shape {shape}, got {tuple(logits.shape)}")
-    if logits.device != device and logits.device.type != device.type:  # reading `type` is slow, and seldom needed
-        raise ValueError(f"the logits are on {logits.device}, but the sampler is for {device}")
+    if not (logits.is_cpu if device_type == "cpu" else logits.device.type == device_type):
+        raise ValueError(f"the logits are on {logits.device}, but the sampler is for {device_type}")
     if shape[0] and (logits.is_cpu or logits.is_cuda) and not _has_memory(logits):
         got = f"a {type(logits).__name__} with none; of a DTensor, pass full_tensor()"
         raise TypeError(f"logits must have memory of their own, got {got}")

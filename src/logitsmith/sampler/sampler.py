@@ -64,6 +64,7 @@ class Sampler:
         self.telemetry = telemetry
         self.vocabulary = Vocabulary(operator.index(vocab_size), eos_token_ids=eos_token_ids, tokenizer=tokenizer)
         self._device, self._backend_name = torch.device(device), backend
+        self._device_type = self._device.type  # torch makes the string anew each time, which shows in a small step
         known = known_tokens(self.vocabulary)
         self._state = State(self.vocabulary.size, None if known is None else bitmask.pack(known))
         self._registry = processors if isinstance(processors, Registry) else Registry(processors)
@@ -252,7 +253,7 @@ class Sampler:
     def score(self, logits: torch.Tensor, token_ids: abc.Sequence[int], *, logprobs: int = 0) -> list[TokenDetail]:
         """The raw logprob and rank of a given token in each row, with the `logprobs` likeliest."""
         tokens = token_array(token_ids, self.vocabulary.size, "token_ids")
-        checked_logits(logits, (len(tokens), self.vocabulary.size), self._device)
+        checked_logits(logits, (len(tokens), self.vocabulary.size), self._device_type)
         scores = scoring.score(logits, np.array(tokens, np.int32), SamplingParams(logprobs=logprobs).logprobs or 0)
         return [TokenDetail(*each) for each in scores]
 
@@ -311,7 +312,7 @@ class Sampler:
             if absent := drafts.keys() - sequences:
                 raise ValueError(f"request {brief(absent.pop().id)} has drafts but is not in the step")
             rows += sum(map(len, drafts.values()))
-        return checked_logits(logits, (rows, size), self._device), sequences, drafts
+        return checked_logits(logits, (rows, size), self._device_type), sequences, drafts
 
 
 def _common_length(first: "array[int]", second: "array[int]") -> int:

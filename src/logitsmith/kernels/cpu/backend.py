@@ -3,7 +3,7 @@
 import ctypes
 import math
 from array import array
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ class CpuBackend:
         count, top = len(rows.slots), max(rows.top, 0)
         tokens, status = np.empty(count, np.int64), np.empty(count, np.int64)
         values = np.empty((count, _VALUES))
-        top_tokens, top_logprobs = np.empty((count, top), np.int64), np.empty((count, top))
+        top_tokens, top_logprobs = _top_arrays(count, top) if top else _no_top_arrays(count)
         tops = (_address(top_tokens), _address(top_logprobs)) if top else (0, 0)
         results = (_address(status), _address(tokens), _address(values), top, *tops, 0, 0)
         self._launch(logits, state, rows, count, SAMPLE, results)
@@ -89,6 +89,16 @@ class CpuBackend:
             self._tables = (state.slots, state.entries, state.masks)
             self._table_fields = (state.slots.ctypes.data, state.entries.ctypes.data, state.masks.ctypes.data)
         return self._table_fields
+
+
+def _top_arrays(count: int, top: int) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    return np.empty((count, top), np.int64), np.empty((count, top))
+
+
+@cache
+def _no_top_arrays(count: int) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Arrays with no items can be shared between steps."""
+    return _top_arrays(count, 0)
 
 
 def _row_fields(rows: Rows) -> tuple[int, ...]:

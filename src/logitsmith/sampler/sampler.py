@@ -223,8 +223,8 @@ class Sampler:
         A caller who knows that the first `start` tokens are equal spares the time of comparing them.
         """
         sequence = self._up_to_date(request_id)
-        if start and not 0 < start <= (shorter := min(len(sequence.output), len(output_ids))):
-            raise ValueError(f"start must be from 0 to the shorter output's length, {shorter}, got {start}")
+        if start and not 0 < start <= min(len(sequence.output), len(output_ids)):
+            raise ValueError(f"start must be from 0 to the shorter output's length, got {start}")
         given = token_array(output_ids[start:] if start else output_ids, self.vocabulary.size, "output_ids")
         kept = start + _common_length(sequence.output[start:], given)
         dropping = len(sequence.output) - kept

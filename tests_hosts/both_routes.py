@@ -1,22 +1,16 @@
 """What holds through `Processors` and through `Worker`. Each one's module brings its own `engine`."""
 
-import json
-
 import pytest
 from vllm.exceptions import VLLMValidationError
 
 from logitsmith import LLM
-from tests.hosts.parts import EOS, VOCAB, byte_tokenizer, obeys_checksum
-from tests.hosts.request_table import REQUESTS, by_name, outcome_in_vllm, outcomes_in_llm
+from tests.hosts.parts import EOS, byte_tokenizer, obeys_checksum
+from tests.hosts.request_table import REFUSED_IN_VLLM, REQUESTS, by_name, ours, outcome_in_vllm, outcomes_in_llm
 from tests_hosts import expected
 from tests_hosts.expected import PROMPTS, check_log, logged
 
 GREEDY = {"temperature": 0}
 CHECKED = GREEDY | {"extra_args": {"checksum": True}}
-
-
-def ours(**fields):
-    return {"extra_args": {"logitsmith": json.dumps(fields)}}
 
 
 class BothRoutes:
@@ -81,14 +75,7 @@ class BothRoutes:
     @pytest.mark.parametrize(
         ("fields", "message"),
         [
-            (ours(top_n_sigma=-1), "top_n_sigma: must be greater"),
-            (ours(tpo_p=1), "tpo_p: unknown field"),
-            (ours(top_p=0.5), "is applied by vLLM"),
-            (ours(stats=True), "cannot be returned through vLLM"),
-            (ours(bad_words_ids=[[VOCAB]]), "bad_words_ids"),
-            (ours(processors={"absent": {}}), "must name one of"),
-            ({"extra_args": {"logitsmith": "{"}}, "extra_args.logitsmith"),
-            ({"extra_args": {"fail_at": '{"position": "soon"}'}}, "extra_args.fail_at.position"),
+            *REFUSED_IN_VLLM,
             ({"extra_args": logged("")}, "printable characters"),
             ({"extra_args": logged("r"), "n": 2}, "needs n=1"),
         ],

@@ -3,8 +3,9 @@ from vllm.exceptions import VLLMValidationError
 
 from logitsmith.hosts.vllm.v1_plug_ins import V1_MODULE, load_plug_in, optional_module
 from tests.hosts.parts import EOS, VOCAB
+from tests.hosts.request_table import ours
 from tests_hosts import engines, expected
-from tests_hosts.both_routes import CHECKED, GREEDY, ours
+from tests_hosts.both_routes import CHECKED, GREEDY
 from tests_hosts.expected import PROMPTS
 
 OLD = ["tests_hosts.old_plug_ins:CountUp", "tests_hosts.old_plug_ins:OnlyEven"]

@@ -9,8 +9,9 @@ from vllm.exceptions import VLLMValidationError
 
 from logitsmith.hosts.vllm import Processors
 from tests.hosts.parts import VOCAB
+from tests.hosts.request_table import ours
 from tests_hosts import engines, expected
-from tests_hosts.both_routes import CHECKED, GREEDY, BothRoutes, ours
+from tests_hosts.both_routes import CHECKED, GREEDY, BothRoutes
 from tests_hosts.expected import PROMPTS, logged
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from logitsmith import SamplingParams
-from tests.hosts.parts import END, EOS, tokenizer_with_end
+from tests.hosts.parts import END, EOS, VOCAB, tokenizer_with_end
 
 LENGTH = 6  # `max_tokens`, where a request sets none
 # Each is longer than a step's budget, and its output crosses into a second block of the cache.
@@ -45,6 +45,10 @@ class Request(NamedTuple):
         theirs = {name: value for name, value in self.fields.items() if name in _VLLM_FIELDS}
         ours = {name: value for name, value in self.fields.items() if name not in _VLLM_FIELDS}
         return {"max_tokens": LENGTH, **theirs, "extra_args": {"logitsmith": json.dumps(ours)} if ours else None}
+
+
+def ours(**fields):
+    return {"extra_args": {"logitsmith": json.dumps(fields)}}
 
 
 def outcome_in_vllm(request, output, route, runner):
@@ -120,4 +124,16 @@ REQUESTS = [
     Request("a processor that raises", [12], _failing_at(3), 3, "error"),
     Request("a processor that raises at once", [13], _failing_at(0), 0, "error"),
     Request("no token left", [14], _greedy(allowed_token_ids=[_A, _B], no_repeat_ngram_size=1), 2, "error"),
+]
+
+# vLLM's fields of requests that its front end must refuse on either route, each with a part of the message.
+REFUSED_IN_VLLM = [
+    (ours(top_n_sigma=-1), "top_n_sigma: must be greater"),
+    (ours(tpo_p=1), "tpo_p: unknown field"),
+    (ours(top_p=0.5), "is applied by vLLM"),
+    (ours(stats=True), "cannot be returned through vLLM"),
+    (ours(bad_words_ids=[[VOCAB]]), "bad_words_ids"),
+    (ours(processors={"absent": {}}), "must name one of"),
+    ({"extra_args": {"logitsmith": "{"}}, "extra_args.logitsmith"),
+    ({"extra_args": {"fail_at": '{"position": "soon"}'}}, "extra_args.fail_at.position"),
 ]

@@ -1,7 +1,6 @@
 """What holds through `Processors` and through `Worker`, on both runners of the stand-in."""
 
 import importlib.util
-import json
 import sys
 
 import pytest
@@ -13,7 +12,7 @@ from tests.hosts.fake_vllm import stages
 from tests.hosts.fake_vllm.api import VLLMValidationError
 from tests.hosts.fake_vllm.install import running
 from tests.hosts.parts import EOS, PROCESSORS, VOCAB, obeys_checksum, tokenizer_with_end
-from tests.hosts.request_table import LONG
+from tests.hosts.request_table import LONG, REFUSED_IN_VLLM
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
 CHECKED = GREEDY | {"extra_args": {"checksum": True}}
@@ -21,10 +20,6 @@ OLD_PLUG_IN = "tests.hosts.old_plug_in:CountByMaxTokens"
 
 each_route = pytest.mark.parametrize("route", ["Processors", "Worker"])
 each_runner = pytest.mark.parametrize("runner", ["V1", "V2"])
-
-
-def ours(**fields):
-    return {"extra_args": {"logitsmith": json.dumps(fields)}}
 
 
 def logged(req_id, **more):
@@ -58,14 +53,7 @@ def test_a_failed_request_that_ignores_eos_stays_failed_across_a_preemption(star
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        (ours(top_n_sigma=-1), "top_n_sigma: must be greater"),
-        (ours(tpo_p=1), "tpo_p: unknown field"),
-        (ours(top_p=0.5), "is applied by vLLM"),
-        (ours(stats=True), "cannot be returned through vLLM"),
-        (ours(bad_words_ids=[[VOCAB]]), "bad_words_ids"),
-        (ours(processors={"absent": {}}), "must name one of"),
-        ({"extra_args": {"logitsmith": "{"}}, "extra_args.logitsmith"),
-        ({"extra_args": {"fail_at": '{"position": "soon"}'}}, "extra_args.fail_at.position"),
+        *REFUSED_IN_VLLM,
         (logged("r"), "needs a server with LOGITSMITH_VALKEY_URL"),
     ],
 )

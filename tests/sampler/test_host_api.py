@@ -15,9 +15,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logitsmith import ByteTokenizer, DenseProcessor, InvalidRequest, Processor, Sampler, SamplingParams
+from logitsmith import ByteTokenizer, InvalidRequest, Processor, Sampler, SamplingParams
 from logitsmith.batch import BatchProcessor, RowTracker
 from tests.leaks import live_slots
+from tests.testing.specimens import Sharpen
 
 SIZE = 40
 ROW = torch.randn(1, SIZE, generator=torch.Generator().manual_seed(0))
@@ -41,15 +42,6 @@ class Summer(Processor):
         if token_id == 13:
             raise ValueError("unlucky")
         self.tokens.append(token_id)
-
-
-class Sharpen(DenseProcessor):
-    name = "sharpen"
-    argmax_invariant = True
-
-    @classmethod
-    def apply(cls, logits, rows):
-        return logits * 2
 
 
 BUSY = SamplingParams(frequency_penalty=1, penalty_last_n=4, no_repeat_ngram_size=3, processors={"summer": {}})

@@ -9,10 +9,10 @@ from typing import Any
 import jinja2
 
 from logitsmith.contracts import Vocabulary
-from logitsmith.engine.prompt_keys import PROMPT_KEYS
 from logitsmith.params import InvalidRequest
 from logitsmith.params.errors import brief, refusal
 
+PROMPT_KEYS = ("prompt", "messages", "chat_template_kwargs", "output_ids")
 # Text, token ids, or a mapping with `prompt` or `messages` and any other of PROMPT_KEYS.
 Prompt = str | Sequence[int] | Mapping[str, Any]
 _RESERVED_TEMPLATE_KWARGS = ("chat_template", "tokenize", "return_assistant_tokens_mask")

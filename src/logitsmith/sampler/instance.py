@@ -72,5 +72,6 @@ class ProcessorInstance:
             raise failure_in(self.name, error) from error
 
     def collect_note(self, notes: Notes) -> None:
+        """`edit` and `accept` repeat these lines, since they run for every row of a step and a call would show."""
         if note := take_note(self.processor):
             notes[self.name] = json.loads(note)

@@ -58,8 +58,8 @@ class VllmRequest:
             if self._stops is None or len(output) < self._stops.length:
                 params, vocabulary = self.vllm_params, self._sampler.vocabulary
                 # Only under `ignore_eos` does vLLM run on long after a stop string, so only then are all tokens read.
-                unread = [] if params.ignore_eos and params.stop else output[:-1]
-                self._stops = StopChecker(params, vocabulary, unread, eos_token_ids=[params.eos_token_id])
+                earlier = [] if params.ignore_eos and params.stop else output[:-1]
+                self._stops = StopChecker(params, vocabulary, earlier, eos_token_ids=[params.eos_token_id])
             for token in output[self._stops.length :]:
                 self._stops.push(token)
             return self._stops.has_stopped and len(output) >= self.vllm_params.min_tokens  # as vLLM's own rule

@@ -37,7 +37,7 @@ class DenseProcessors:
         """Whether any of these classes runs at Stage.SCALED, or any batch processor, as those see every request."""
         return not {*used, *self._driver.classes}.isdisjoint(self._classes[Stage.SCALED])
 
-    def run(self, logits: torch.Tensor, inputs: StepInputs, last: Stage = Stage.SCALED) -> None:
+    def run(self, logits: torch.Tensor, inputs: StepInputs, last: Stage) -> None:
         if not (inputs.layout.dense_rows or self.has_batch_processors):
             return
         by_class: dict[Any, dict[int, ProcessorInstance]] = {cls: {} for cls in self._driver.classes}

@@ -54,10 +54,13 @@ class Pipeline:
             self._layout_version = self._state.version
         return layout
 
-    def _sample(self, logits: torch.Tensor, inputs: StepInputs) -> Outcome:
+    def _run_processors(self, logits: torch.Tensor, inputs: StepInputs, last: Stage) -> None:
         if inputs.layout.sparse_rows:
             collect_edits(logits, inputs)
-        self._dense.run(logits, inputs)
+        self._dense.run(logits, inputs, last)
+
+    def _sample(self, logits: torch.Tensor, inputs: StepInputs) -> Outcome:
+        self._run_processors(logits, inputs, Stage.FINAL)
         outcome = self._backend.sample(logits, self._state, inputs.rows)
         if inputs.explained:
             explain.add_notes(logits, self._state, inputs, outcome)
@@ -99,9 +102,7 @@ class Pipeline:
         return Processed(arrays[0], inputs.row_errors(arrays[1]))
 
     def _export(self, stage: Stage, logits: torch.Tensor, inputs: StepInputs) -> tuple[torch.Tensor, Any]:
-        if inputs.layout.sparse_rows:
-            collect_edits(logits, inputs)
-        self._dense.run(logits, inputs, last=min(stage, Stage.SCALED))
+        self._run_processors(logits, inputs, stage)
         return self._backend.export(logits, self._state, inputs.rows, np.arange(len(logits)), stage)
 
     def measure(self, logits: torch.Tensor, sequences: list[Sequence]) -> Outcome:

@@ -119,10 +119,8 @@ class PluginStep:
     def _hand_over(self, logits: torch.Tensor, group: list[RequestRows], handover: Handover) -> None:
         rows = [row for each in group for row in each.rows]
         temperatures = [each.request.params.temperature for each in group for _ in each.rows]
-        requests, drafts = (
-            [each.request for each in group],
-            {each.request: each.drafts for each in group if each.drafts},
-        )
+        requests = [each.request for each in group]
+        drafts = {each.request: each.drafts for each in group if each.drafts}
         try:
             causes = hand_over(self._sampler, handover, logits, rows, requests, drafts, temperatures)
         except Exception as error:

@@ -21,6 +21,10 @@ class InvalidRequest(ValueError):
         self.field = field
 
 
+class Overloaded(InvalidRequest):
+    """A request that is refused for the load of others, not for a fault of its own, and may be sent again later."""
+
+
 def brief(value: Any) -> str:
     """Show a caller's value in a message: short, and with control characters escaped."""
     try:

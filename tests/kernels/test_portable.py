@@ -5,9 +5,11 @@ import pytest
 import torch
 
 from logitsmith import SamplingParams
+from logitsmith.hosts.common.rows import to_device
 from logitsmith.kernels.backend import Rows
 from logitsmith.kernels.layout import Stage
 from logitsmith.kernels.portable import PortableBackend, Trace
+from logitsmith.kernels.portable.tensors import send
 from tests.kernels.harness import Request, Target
 
 EVERYTHING = SamplingParams(
@@ -61,3 +63,11 @@ def test_sampling_never_reads_from_the_device():
     state = state_of(EVERYTHING, SamplingParams(dynatemp_range=1))
     outcome = PortableBackend().sample(LOGITS.to("meta"), state, Rows(np.arange(2), top=3))
     assert outcome.tokens.is_meta and outcome.top_tokens.shape == (2, 3)
+
+
+def test_only_cuda_is_sent_a_temporary_without_waiting(monkeypatch):
+    """Elsewhere, as on MPS, the source could be freed while the copy still reads it."""
+    asked, to = [], torch.Tensor.to
+    monkeypatch.setattr(torch.Tensor, "to", lambda *args, **options: asked.append(options) or to(*args, **options))
+    assert send(np.arange(3), torch.device("meta")).is_meta and to_device([1], torch.empty(0, device="meta")).is_meta
+    assert [options.get("non_blocking", False) for options in asked] == [False, False]

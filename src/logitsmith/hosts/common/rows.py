@@ -25,5 +25,5 @@ def force_tokens(logits: torch.Tensor, rows: list[int], tokens: int | torch.Tens
 
 
 def to_device(values: list[int], like: torch.Tensor) -> torch.Tensor:
-    """Upload a list without waiting for the device."""
-    return torch.tensor(values, pin_memory=like.is_cuda).to(like.device, non_blocking=True)
+    """Upload a list. Only from pinned memory, and so only on CUDA, is it safe not to wait for the copy."""
+    return torch.tensor(values, pin_memory=like.is_cuda).to(like.device, non_blocking=like.is_cuda)

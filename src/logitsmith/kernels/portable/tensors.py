@@ -16,13 +16,14 @@ def wide_dtype(device: torch.device) -> torch.dtype:
 
 
 def send(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A copy on the device, made without waiting for it. Floats become the widest that it has."""
+    """A copy on the device, which on CUDA is made without waiting. Floats become the widest that it has."""
     tensor = torch.from_numpy(array.copy())
     if tensor.is_floating_point():
         tensor = tensor.to(wide_dtype(device))
     if device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+        # Only CUDA's pinned allocator keeps a freed source alive until an asynchronous copy has read it.
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def widen(values: Tensor) -> Tensor:

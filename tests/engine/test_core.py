@@ -2,6 +2,7 @@
 
 import math
 import threading
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from logitsmith import LLM, InvalidRequest, Processor, SamplingParams
 from logitsmith.engine.results import add_delta, empty_result
+from logitsmith.engine.scheduler import Scheduler
 from tests.engine.tiny import drain, random_prompts
 from tests.leaks import assert_idle
 
@@ -81,7 +83,8 @@ def test_a_request_joins_a_running_batch_and_its_prefill_does_not_stall_the_stre
 def test_choices_read_their_prompt_once(make_llm, monkeypatch, length, max_tokens, options, read):
     llm, (prompt,), sizes = make_llm(**options), random_prompts(length), []
     params = ENDLESS.replace(n=4, seed=1, max_tokens=max_tokens, logprobs=0)
-    (apart,) = llm.generate(prompt, params.replace(prompt_logprobs=0))  # each choice reads its own
+    with mock.patch.object(Scheduler, "_followers", return_value={}):  # each choice reads its own
+        (apart,) = llm.generate(prompt, params)
     engine, logits = llm._engine, llm._engine.model.logits
     engine._scheduler.cache._pool.fill_(math.nan)
     monkeypatch.setattr(engine.model, "logits", lambda *given: sizes.append(len(given[0].token_ids)) or logits(*given))

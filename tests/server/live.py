@@ -103,4 +103,4 @@ class LiveServer:
 
     def wait_until_idle(self):
         held = ("sequences_running", "sequences_waiting", "sampler_slots", "queue_usage_ratio", "kv_cache_usage_ratio")
-        self.wait_for(**dict.fromkeys(held, 0))
+        self.wait_for(**dict.fromkeys((*held, "sequences_unwritten", "request_memory_bytes"), 0))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from logitsmith.server.runtime.json_writer import BLOCK_CHARACTERS, blocks, encode, pieces
+from logitsmith.server.runtime.json_writer import BLOCK_CHARACTERS, Nested, blocks, encode, pieces
 from tests.server.live import events
 from tests.server.replies import joined, only, rounded
 
@@ -18,7 +18,7 @@ def test_pieces_make_the_same_json(value):
 
 def test_a_block_takes_only_its_own_items():
     items = iter(["x" * BLOCK_CHARACTERS, "later"])
-    next(blocks(pieces({"choices": [{"logprobs": items}]})))
+    next(blocks(pieces({"choices": Nested(iter([{"logprobs": items}]))})))
     assert list(items) == ["later"]
 
 

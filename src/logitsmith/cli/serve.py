@@ -25,6 +25,12 @@ def command(
     max_queue: Annotated[
         int, typer.Option(min=0, help="Most choices that wait for the batch; more get a 429.")
     ] = limits.MAX_QUEUE,
+    request_memory_mib: Annotated[
+        int, typer.Option(min=1, help="Most memory for requests' bodies and unwritten replies; more get a 429.")
+    ] = defaults.REQUEST_MEMORY_MIB,
+    stall_seconds: Annotated[
+        int, typer.Option(min=1, help="Drop a client that sends or reads nothing for this long, in mid-request.")
+    ] = defaults.STALL_SECONDS,
     drain_seconds: Annotated[int, typer.Option(min=0, help="How long requests may go on after SIGTERM.")] = 30,
     access_log: Annotated[bool, typer.Option("--access-log", help="Print a line for each request.")] = False,
     dtype: options.Dtype = "auto",
@@ -57,6 +63,8 @@ def command(
             model=name,
             capacity=max_batch_size + max_queue,
             api_key=api_key,
+            request_memory_mib=request_memory_mib,
+            stall_seconds=stall_seconds,
             drain_seconds=drain_seconds,
             access_log=access_log,
         )
@@ -77,7 +85,9 @@ def _bind(host: str, port: int) -> socket.socket:
     # asyncio turns Nagle's algorithm off only where the protocol is given as TCP.
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # On Windows, which alone has the first option, SO_REUSEADDR lets a second server bind a port that is in use.
+        # Elsewhere it only lets a new server have a port whose last connections are still closing.
+        listener.setsockopt(socket.SOL_SOCKET, getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR), 1)
         listener.bind((host, port))
     except OSError as error:
         listener.close()

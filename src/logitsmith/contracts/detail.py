@@ -3,6 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+LOGPROB_BYTES = 12  # of one entry in a packed `top`: a float64 and an int32
+
 
 @dataclass(frozen=True, slots=True)
 class TokenDetail:
@@ -22,3 +27,31 @@ class TokenDetail:
     log_z_temperature: float | None = None
 
     notes: dict[str, Any] = field(default_factory=dict)  # processor name to its note
+
+
+def packed_top(token_ids: NDArray[Any], logprobs: NDArray[Any]) -> Any:
+    """A value for `TokenDetail.top` that becomes a dict when it is first read. A dict takes 100 bytes an entry."""
+    return logprobs.astype(np.float64, copy=False).tobytes() + token_ids.astype(np.int32).tobytes()
+
+
+def peek_top(detail: TokenDetail) -> dict[int, float]:
+    """`detail.top`, or an empty dict, for a reader that needs it once: the detail stays packed."""
+    top = _TOP_SLOT.__get__(detail)
+    return _unpacked(top) if isinstance(top, bytes) else top or {}
+
+
+def _unpacked(top: bytes) -> dict[int, float]:
+    count = len(top) // LOGPROB_BYTES
+    token_ids, logprobs = np.frombuffer(top, np.int32, offset=8 * count), np.frombuffer(top, np.float64, count)
+    return dict(zip(token_ids.tolist(), logprobs.tolist(), strict=True))
+
+
+def _read_top(detail: TokenDetail) -> Any:
+    if isinstance(top := _TOP_SLOT.__get__(detail), bytes):
+        _TOP_SLOT.__set__(detail, top := _unpacked(top))
+    return top
+
+
+# The property goes over the field's slot, so that `top` is still a dataclass field to `asdict`, `replace` and pickle.
+_TOP_SLOT = vars(TokenDetail)["top"]
+TokenDetail.top = property(_read_top, _TOP_SLOT.__set__)  # type: ignore[assignment,misc]

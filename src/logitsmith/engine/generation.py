@@ -1,27 +1,41 @@
 """One choice of one request while it is generated: its tokens, how far the model has read them, and its deltas."""
 
+from functools import cached_property
+
 from logitsmith.contracts import TokenDetail, Vocabulary
 from logitsmith.engine.results import Delta, FinishReason, RefusedDelta, Request
 from logitsmith.params import InvalidRequest
 from logitsmith.sampler import Snapshot
 from logitsmith.text.stops import StopChecker
 
+PromptDetails = list[TokenDetail | None]
+
 
 class Generation:
-    def __init__(self, request: Request, index: int, vocabulary: Vocabulary) -> None:
-        params = request.params
+    """A choice that waits holds nothing as large as its prompt, since there may be a thousand of them."""
+
+    def __init__(
+        self, request: Request, index: int, vocabulary: Vocabulary, prompt_details: PromptDetails | None
+    ) -> None:
         self.request = request
         self.index = index
         self.key = (request.id, index)  # its id in the sampler
-        self.token_ids = request.prompt_ids + request.output_ids
         self.cached = 0  # how many of the tokens are in the KV cache
         self.blocks: list[int] = []
         self.snapshot: Snapshot | None = None  # its state in the sampler, while it is preempted
-        # How many tokens it may take from another choice's cache: all but those whose logits it needs.
-        self.copyable = len(self.token_ids) - 1 if params.prompt_logprobs is None else 0
-        # Filled during prefill, and handed over with the first delta.
-        self.prompt_details: list[TokenDetail | None] | None = None if params.prompt_logprobs is None else [None]
-        self._stops = StopChecker(params, vocabulary, request.output_ids, wants_text=True)
+        # How many tokens it may take from another choice's cache: all but the one whose logits it samples from.
+        self.copyable = len(request.prompt_ids) + len(request.output_ids) - 1
+        # One list for all of a request's choices. It is filled during prefill, and handed over with the first delta.
+        self.prompt_details = prompt_details
+        self._vocabulary = vocabulary
+
+    @cached_property
+    def token_ids(self) -> list[int]:
+        return self.request.prompt_ids + self.request.output_ids
+
+    @cached_property
+    def _stops(self) -> StopChecker:
+        return StopChecker(self.request.params, self._vocabulary, self.request.output_ids, wants_text=True)
 
     @property
     def uncached(self) -> int:

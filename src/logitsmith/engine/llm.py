@@ -14,10 +14,10 @@ from logitsmith.engine.loop import Engine
 from logitsmith.engine.model.cache import KVCache, affordable_tokens
 from logitsmith.engine.model.loading import Model
 from logitsmith.engine.prompts import Prompt
-from logitsmith.engine.results import Delta, Request, Result, add_delta, empty_result
+from logitsmith.engine.results import Delta, Request, Result, abandon, add_delta, empty_result
 from logitsmith.engine.scheduler import Scheduler
 from logitsmith.params import InvalidRequest, SamplingParams
-from logitsmith.params.errors import refusal
+from logitsmith.params.errors import Overloaded, refusal
 from logitsmith.sampler import Sampler
 from logitsmith.telemetry import Telemetry
 
@@ -102,14 +102,16 @@ class LLM:
         each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(batch)
         if len(each) != len(batch):
             raise refusal("params", len(each), f"must be one for all prompts or one for each of the {len(batch)}")
-        requests = []
+        requests: list[Request] = []
         for position, (prompt, own) in enumerate(zip(batch, each, strict=True)):
             try:
                 requests.append(self._engine.request(prompt, own))
             except InvalidRequest as error:
+                abandon(requests)
                 if len(batch) == 1:
                     raise
-                raise InvalidRequest(f"{error} (in request {position})", error.field) from None
+                kind = Overloaded if isinstance(error, Overloaded) else InvalidRequest
+                raise kind(f"{error} (in request {position})", error.field) from None
         return requests
 
     def _by_position(self, requests: list[Request]) -> Generator[Delta, None, None]:

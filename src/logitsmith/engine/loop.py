@@ -4,12 +4,13 @@ import concurrent.futures
 import functools
 import itertools
 import logging
+import time
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
 
-from logitsmith.engine.generation import Generation
+from logitsmith.engine.generation import Generation, PromptDetails
 from logitsmith.engine.model.attention import PackedBatch
 from logitsmith.engine.model.loading import Model
 from logitsmith.engine.pending_finishes import PendingFinishes
@@ -19,8 +20,12 @@ from logitsmith.engine.scheduler import Chunk, Scheduler
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.sampler import Sampler
+from logitsmith.text.stops import StopChecker
 
 IDLE_WAIT_SECONDS = 0.005  # how long a step with nothing to run waits for a preparation or for telemetry
+# What one step may spend, while several groups share the engine, on work that a request can make slow.
+ADMISSION_SECONDS = 0.02  # of CPU time, to start sequences; one always starts
+SCORED_LOGITS = 2**20  # to read for `prompt_logprobs`
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +63,9 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._live or self._pending_finishes)
 
-    def request(self, prompt: Prompt, params: SamplingParams, request_id: Hashable = None) -> Request:
+    def request(
+        self, prompt: Prompt, params: SamplingParams, request_id: Hashable = None, group: Hashable = None
+    ) -> Request:
         """Check and tokenise a request and start its slow preparation, or raise `InvalidRequest`."""
         if not isinstance(params, SamplingParams):
             raise refusal("params", params, "must be SamplingParams")
@@ -72,13 +79,17 @@ class Engine:
         if self.sampler.telemetry is None and "req_id" in (params.extra_args or ()):
             _warn_of_no_sink()
         request_id = next(self._new_ids) if request_id is None else request_id
-        return Request(request_id, prompt_ids, output_ids, params, max_tokens, self.sampler.prepare(params))
+        ready = self.sampler.prepare(params)
+        StopChecker(params, self.sampler.vocabulary)  # builds the tables that all choices share, off the step loop
+        return Request(request_id, prompt_ids, output_ids, params, max_tokens, ready, group)
 
     def submit(self, request: Request) -> None:
         if request.id in self._live:
             raise ValueError(f"request {request.id!r} is already in the engine")
-        vocabulary = self.sampler.vocabulary
-        self._live[request.id] = {index: Generation(request, index, vocabulary) for index in range(request.params.n)}
+        details: PromptDetails | None = None if request.params.prompt_logprobs is None else [None]
+        self._live[request.id] = {
+            index: Generation(request, index, self.sampler.vocabulary, details) for index in range(request.params.n)
+        }
         self._preparing[request.id] = request
         self._prompt_tokens += len(request.prompt_ids)
 
@@ -94,7 +105,7 @@ class Engine:
         if ready := self._pending_finishes.ready():  # they need not wait for the model as well
             return ready
         deltas = self._queue_prepared() + self._schedule()
-        if chunks := self._scheduler.chunks():
+        if chunks := self._scheduler.chunks(max(SCORED_LOGITS // self.sampler.vocabulary.size, 1)):
             deltas += self._run(chunks)
         elif self._preparing and not deltas:
             pending = [request.ready for request in self._preparing.values()]
@@ -112,7 +123,7 @@ class Engine:
     def counts(self) -> Counts:
         scheduler = self._scheduler
         preparing = sum(request.params.n for request in list(self._preparing.values()))
-        load = len(scheduler.running), len(scheduler.waiting) + preparing, scheduler.cache.used / scheduler.cache.size
+        load = len(scheduler.running), scheduler.waiting + preparing, scheduler.cache.used / scheduler.cache.size
         return Counts(*load, self._prompt_tokens, self._generated_tokens, self._preemptions)
 
     def _queue_prepared(self) -> list[Delta]:
@@ -130,7 +141,7 @@ class Engine:
         generations = list(self._live[request.id].values())
         if (reason := generations[0].finish_reason) and not generations[0].unscored:  # nothing to ask of the model
             return self._end_request(request.id, reason)
-        self._scheduler.waiting += generations
+        self._scheduler.enqueue(generations)
         return []
 
     def _schedule(self) -> list[Delta]:
@@ -138,10 +149,12 @@ class Engine:
             generation.snapshot = self.sampler.snapshot(generation.key)
             self.sampler.remove(generation.key)
             self._preemptions += 1
-        deltas = []
+        deltas, deadline = [], None
         for generation in self._scheduler.admit():
-            if generation.request.id in self._live:  # not refused with an earlier choice
-                deltas += self._start(generation)
+            deadline = deadline or time.thread_time() + ADMISSION_SECONDS
+            deltas += self._start(generation)
+            if self._scheduler.is_shared and time.thread_time() > deadline:
+                break
         return deltas
 
     def _start(self, generation: Generation) -> list[Delta]:
@@ -170,16 +183,17 @@ class Engine:
         return deltas + self._sample(list(kept), to_sample)
 
     def _score(self, generation: Generation, logits: torch.Tensor) -> list[Delta]:
-        """Extend `prompt_details`. Returns the last delta, if that fails or is all that the sequence wanted."""
+        """Extend `prompt_details`. Returns the request's last deltas, if that fails or is all that it wanted."""
         details, request = generation.prompt_details, generation.request
-        assert details is not None
+        if details is None:  # an earlier choice has ended the request
+            return []
         targets = request.prompt_ids[len(details) : len(details) + len(logits)]
         try:
             details += self.sampler.score(logits, targets, logprobs=request.params.prompt_logprobs or 0)
         except ValueError as error:
-            return [self._emit(generation, generation.end("error", f"prompt_logprobs: {error}"))]
+            return self._end_request(request.id, "error", f"prompt_logprobs: {error}")
         if (reason := generation.finish_reason) and not generation.unscored:
-            return [self._emit(generation, generation.end(reason))]
+            return self._end_request(request.id, reason)
         return []
 
     def _sample(self, generations: list[Generation], logits: torch.Tensor) -> list[Delta]:
@@ -197,7 +211,8 @@ class Engine:
     def _end_request(
         self, request_id: Hashable, reason: FinishReason, error: str | BaseException | None = None
     ) -> list[Delta]:
-        self._preparing.pop(request_id, None)
+        if request := self._preparing.pop(request_id, None):
+            request.ready.cancel()
         generations = list(self._live.get(request_id, {}).values())
         deltas = [self._emit(generation, generation.end(reason, error)) for generation in generations]
         self._live.pop(request_id, None)
@@ -224,11 +239,14 @@ def _warn_of_no_sink() -> None:
 def _wanted_rows(chunks: list[Chunk]) -> tuple[dict[Generation, int], dict[Generation, range]]:
     """Which packed tokens need logits: a sequence's newest to sample from, and its prompt's to score."""
     sampled, scored, offset = {}, {}, 0
+    reached: dict[Hashable, int] = {}  # how far this step's earlier chunks score each request's prompt
     for generation, start, end in chunks:
         if end == len(generation.token_ids) and not generation.finish_reason:
             sampled[generation] = offset + end - start - 1
-        unscored = generation.unscored  # after a preemption, the start of the prompt is scored already
-        if rows := range(offset + max(start, unscored.start) - start, offset + min(end, unscored.stop) - start):
-            scored[generation] = rows
+        if unscored := generation.unscored:  # after a preemption, the start of the prompt is scored already
+            first, last = reached.get(generation.request.id, unscored.start), min(end, unscored.stop)
+            if first < last:
+                scored[generation] = range(offset + first - start, offset + last - start)
+                reached[generation.request.id] = last
         offset += end - start
     return sampled, scored

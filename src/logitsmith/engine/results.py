@@ -1,6 +1,6 @@
 """What goes into the engine and what comes out."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -20,7 +20,8 @@ class Request:
     output_ids: list[int]  # given by the caller, to continue from
     params: SamplingParams
     max_tokens: int  # of the whole output, within the context
-    ready: Future[Any]  # the sampler's slow preparation
+    ready: Future[Any]  # the sampler's slow preparation; cancelling it ends work that no other request waits for
+    group: Hashable = None  # groups share the batch fairly; within one, requests run in order
 
 
 @dataclass(slots=True)
@@ -67,6 +68,12 @@ class Result:
     prompt_token_ids: list[int]
     choices: list[Choice]
     prompt_details: list[TokenDetail | None] | None = field(default=None, repr=False)  # the first token has none
+
+
+def abandon(requests: Iterable[Request]) -> None:
+    """End the preparation of requests that will never be submitted."""
+    for request in requests:
+        request.ready.cancel()
 
 
 def empty_result(request: Request) -> Result:

@@ -19,6 +19,7 @@ MAX_REQ_ID_LENGTH = 256  # characters in the key of a request's telemetry
 
 PREPARE_SECONDS = 10.0
 MAX_BODY_BYTES = 16 * 1024 * 1024
+MAX_BODY_CONTAINERS = 2**18  # lists and objects, each of which Python's collector must walk
 MAX_QUEUE = 1024
 MAX_REPLY_LOGPROBS = 2**25  # top logprobs in one HTTP reply: tokens of all its choices, times `logprobs`
 MAX_UNCUT_CONTEXTS = 16  # how many contexts long a prompt may be before `truncate_prompt_tokens`

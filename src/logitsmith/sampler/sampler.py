@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from logitsmith.contracts import Processor, TokenDetail, Vocabulary
+from logitsmith.contracts.detail import packed_top
 from logitsmith.contracts.vocabulary import known_tokens
 from logitsmith.kernels import bitmask
 from logitsmith.kernels.backend import DTYPES
@@ -255,7 +256,7 @@ class Sampler:
         tokens = token_array(token_ids, self.vocabulary.size, "token_ids")
         checked_logits(logits, (len(tokens), self.vocabulary.size), self._device_type)
         scores = scoring.score(logits, np.array(tokens, np.int32), SamplingParams(logprobs=logprobs).logprobs or 0)
-        return [TokenDetail(*each) for each in scores]
+        return [TokenDetail(token, logprob, rank, packed_top(*top)) for token, logprob, rank, *top in scores]
 
     def _admit(
         self, request_id: Hashable, params: SamplingParams, prompt_ids: Any, output_ids: Any, stream: RandomStream

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from logitsmith.contracts import TokenDetail
+from logitsmith.contracts.detail import packed_top
 from logitsmith.kernels.backend import Array, Outcome
 from logitsmith.kernels.layout import NONE, Status, Value
 
@@ -111,6 +112,6 @@ def _token_detail(outcome: Outcome, row: int, notes: dict[str, Any]) -> TokenDet
     logprob, rank, logit, entropy, log_z, scaled = (None if v != v else v for v in outcome.values[row].tolist())
     top = None
     if rank is not None:
-        pairs = zip(outcome.top_tokens[row].tolist(), outcome.top_logprobs[row].tolist(), strict=True)
-        rank, top = int(rank), {token_id: value for token_id, value in pairs if token_id != NONE}
+        count = np.count_nonzero(outcome.top_tokens[row] != NONE)  # the padding comes last
+        rank, top = int(rank), packed_top(outcome.top_tokens[row, :count], outcome.top_logprobs[row, :count])
     return TokenDetail(token, logprob, rank, top, logit, entropy, log_z, scaled, notes)

@@ -19,6 +19,7 @@ import uvicorn
 from logitsmith.engine import Engine
 from logitsmith.server.app import create_app
 from logitsmith.server.openai.errors import ApiError
+from logitsmith.server.runtime.connection import protocol_with
 from logitsmith.server.runtime.loop import EngineLoop
 from logitsmith.server.runtime.service import Service
 from logitsmith.server.runtime.worker import probe
@@ -33,15 +34,28 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so they never
 
 class Server(uvicorn.Server):
     def __init__(
-        self, engine: Engine, *, model: str, capacity: int, api_key: str | None, drain_seconds: int, access_log: bool
+        self,
+        engine: Engine,
+        *,
+        model: str,
+        capacity: int,
+        api_key: str | None,
+        request_memory_mib: int,
+        stall_seconds: int,
+        drain_seconds: int,
+        access_log: bool,
     ) -> None:
         engine.sampler.warm_up(engine.model.dtype)
         probe(engine)
         self._loop = EngineLoop(engine, capacity)
         self._drain_seconds = drain_seconds
         self._ready: Callable[[], None] = lambda: None
+        service = Service(
+            self._loop, model, api_key, request_memory_mib=request_memory_mib, stall_seconds=stall_seconds
+        )
         config = uvicorn.Config(
-            create_app(Service(self._loop, model, api_key)),
+            create_app(service),
+            http=protocol_with(stall_seconds),
             log_level="info" if access_log else "warning",
             access_log=access_log,
             lifespan="off",

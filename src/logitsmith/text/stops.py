@@ -1,9 +1,12 @@
 """The stop rules: the one statement of where an output ends, for the engine and every host."""
 
+import weakref
 from collections.abc import Container, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from logitsmith.contracts import Vocabulary
+from logitsmith.params import SamplingParams
+from logitsmith.params.turns import slices
 from logitsmith.text.detokenizer import Detokenizer
 from logitsmith.text.stop_strings import StopStrings
 
@@ -23,6 +26,17 @@ class StopParams(Protocol):
     def skip_special_tokens(self) -> bool: ...
     @property
     def include_stop_str_in_output(self) -> bool: ...
+
+
+class _Tables(NamedTuple):
+    """What can be large in a checker. All outputs with the same parameters share it."""
+
+    vocabulary: "weakref.ref[Vocabulary]"
+    stop_ids: set[int]
+    special_stops: dict[int, str]
+
+
+_tables: dict[int, _Tables] = {}  # by the identity of the parameters, for as long as those live
 
 
 class StopChecker:
@@ -47,14 +61,12 @@ class StopChecker:
         self._params = params
         eos_token_ids = vocabulary.eos_token_ids if eos_token_ids is None else eos_token_ids
         self._eos_ids = () if params.ignore_eos else eos_token_ids
-        self._stop_ids = frozenset(params.stop_token_ids or ())
+        _, self._stop_ids, self._special_stops = _tables_of(params, vocabulary)
         self._strings = StopStrings(params.stop or (), include=params.include_stop_str_in_output)
         self._detokenizer: Detokenizer | None = None
-        self._special_stops: dict[int, str] = {}
         if vocabulary.tokenizer is not None and (wants_text or params.stop):
             skipped = vocabulary.special_token_ids if params.skip_special_tokens else ()
             self._detokenizer = Detokenizer(vocabulary.token_bytes, skipped)
-            self._special_stops = special_stops(params, vocabulary)
             self._strings.push("".join(map(self._detokenizer.push, output_ids)), armed=False)
             self._strings.flush()
         self.length = len(output_ids)
@@ -82,6 +94,21 @@ class StopChecker:
     def flush(self) -> str:
         """The text that was held back as the possible start of a stop string, for an output that ends otherwise."""
         return self._strings.flush()
+
+
+def _tables_of(params: StopParams, vocabulary: Vocabulary) -> _Tables:
+    known = _tables.get(id(params))
+    if known and known.vocabulary() is vocabulary:
+        return known
+    stop_ids: set[int] = set()
+    for part in slices(params.stop_token_ids or ()):
+        stop_ids.update(part)
+    tables = _Tables(weakref.ref(vocabulary), stop_ids, special_stops(params, vocabulary))
+    if isinstance(params, SamplingParams) and (params.stop or stop_ids):  # a host's own parameters can change
+        if not known:
+            weakref.finalize(params, _tables.pop, id(params), None)
+        _tables[id(params)] = tables
+    return tables
 
 
 def special_stops(params: StopParams, vocabulary: Vocabulary) -> dict[int, str]:

@@ -38,6 +38,9 @@ class KVCache:
     def used(self) -> int:
         return self.size - len(self._free)
 
+    def has_room(self, tokens: int) -> bool:
+        return blocks_for(tokens) <= len(self._free)
+
     def grow(self, blocks: list[int], tokens: int) -> bool:
         """Extend `blocks` to hold this many tokens, or change nothing and return False."""
         missing = blocks_for(tokens) - len(blocks)

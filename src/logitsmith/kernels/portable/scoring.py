@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-Score = tuple[int, float, int, dict[int, float]]  # a token, its logprob and rank, and the likeliest tokens' logprobs
+# A token, its logprob and its rank; then the likeliest tokens, and their logprobs.
+Score = tuple[int, float, int, NDArray[np.int64], NDArray[np.float32]]
 _CHUNK = 2**22  # logits converted to float32 at a time
 
 
@@ -27,10 +28,11 @@ def _score(logits: torch.Tensor, tokens: torch.Tensor, top: int) -> list[Score]:
     ranks = 1 + torch.where(lower_id, logits >= own, logits > own).count_nonzero(-1)
     chosen = logprobs.gather(1, tokens).clamp(min=torch.finfo(torch.float32).min)  # finite, for strict JSON
     best = _likeliest(logits, min(top, logits.shape[1]))
-    columns = (tokens[:, 0], chosen[:, 0], ranks, best, logprobs.gather(1, best))
+    columns = tokens[:, 0].tolist(), chosen[:, 0].tolist(), ranks.tolist()
+    tops = best.cpu().numpy(), logprobs.gather(1, best).cpu().numpy()
     return [
-        (token, logprob, rank, {t: value for t, value in zip(ids, values, strict=True) if value != -np.inf})
-        for token, logprob, rank, ids, values in zip(*(column.tolist() for column in columns), strict=True)
+        (token, logprob, rank, ids[values != -np.inf], values[values != -np.inf])
+        for token, logprob, rank, ids, values in zip(*columns, *tops, strict=True)
     ]
 
 

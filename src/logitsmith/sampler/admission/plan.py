@@ -4,7 +4,7 @@ import math
 import operator
 import struct
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +18,7 @@ from logitsmith.kernels import bitmask
 from logitsmith.kernels.layout import ENTRY, EXEMPT, NONE, SLOT, STOPS, Mode
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
+from logitsmith.params.turns import give_way, slices
 from logitsmith.processors.field_processor import GroupedProcessor
 from logitsmith.processors.phrases.bad_words import BadWords, Endings
 from logitsmith.registry.registry import Use
@@ -66,20 +67,18 @@ class Plan:
 
 
 def make_plan(params: SamplingParams, vocabulary: Vocabulary, uses: list[Use], log_target: Target | None) -> Plan:
-    for name in _TOKEN_FIELDS:
-        if given := getattr(params, name):
-            token_array(list(given), vocabulary.size, name)
+    ids = {name: _distinct(given, vocabulary, name) for name in _TOKEN_FIELDS if (given := getattr(params, name))}
     words = _bad_words(params, vocabulary)
     bans = {word[0]: source for word, source in words.items() if len(word) == 1}
     if len(bans) < len(words):
         uses = [Use(BadWords, Endings(word for word in words if len(word) > 1)), *uses]
-    stops = frozenset((*vocabulary.eos_token_ids, *params.stop_token_ids) if params.min_tokens else ())
+    stops = frozenset((*vocabulary.eos_token_ids, *ids.get("stop_token_ids", ())) if params.min_tokens else ())
     settings = _settings(params, vocabulary.size, stats=params.stats or log_target is not None)
     return Plan(
         vocabulary=vocabulary,
         settings=settings,
-        entries=_entries(params, bans, stops),
-        mask=_mask(params, vocabulary, bans),
+        entries=_entries(params.logit_bias or {}, bans, stops, ids.get("penalty_exempt_ids", [])),
+        mask=_mask(ids.get("allowed_token_ids"), vocabulary, bans),
         bans=bans,
         stops=stops,
         logprobs=int(settings["logprobs"]),
@@ -89,6 +88,15 @@ def make_plan(params: SamplingParams, vocabulary: Vocabulary, uses: list[Use], l
         has_grouped_processor=any(issubclass(use.processor, GroupedProcessor) for use in uses),
         uses=uses,
     )
+
+
+def _distinct(given: Collection[int], vocabulary: Vocabulary, name: str) -> list[int]:
+    """A field's token ids, checked and each given once. So no later work is longer than the vocabulary."""
+    distinct: dict[int, None] = {}
+    for part in slices(tuple(given)):
+        token_array(part, vocabulary.size, name)
+        distinct.update(dict.fromkeys(part))
+    return list(distinct)
 
 
 def _tallied(entries: NDArray[np.void], tokens: NDArray[np.int32], outputs: int) -> NDArray[np.void]:
@@ -123,8 +131,9 @@ def _settings(params: SamplingParams, vocab_size: int, *, stats: bool) -> NDArra
     return np.ndarray((), SLOT, _SLOT_PACKER.pack(*_SLOT_VALUES(values)))
 
 
-def _entries(params: SamplingParams, bans: Collection[int], stops: Collection[int]) -> NDArray[np.void]:
-    biases, exempt = params.logit_bias or {}, params.penalty_exempt_ids
+def _entries(
+    biases: dict[int, float], bans: Collection[int], stops: Collection[int], exempt: Sequence[int]
+) -> NDArray[np.void]:
     if not (biases or bans or stops or exempt):
         return _NO_ENTRIES
     tokens = np.array(sorted({*biases, *bans, *stops, *exempt}), np.int32)
@@ -140,34 +149,39 @@ def _entries(params: SamplingParams, bans: Collection[int], stops: Collection[in
 
 
 def _bad_words(params: SamplingParams, vocabulary: Vocabulary) -> dict[tuple[int, ...], str]:
-    words = dict.fromkeys(params.bad_words_ids, "bad_words_ids")
-    if words:
-        token_array([max(word) for word in words], vocabulary.size, "bad_words_ids")
+    words: dict[tuple[int, ...], str] = {}
+    for word in params.bad_words_ids:
+        give_way()
+        token_array([max(word)], vocabulary.size, "bad_words_ids")
+        words[word] = "bad_words_ids"
+    shared: dict[int, int] = {}  # a tokenizer makes a new integer object, of 32 bytes, for each use of an id
     for text in params.bad_words:
+        give_way()
         try:
             bare = text.lstrip(" ") or text
-            spellings = [tuple(vocabulary.encode(spelling)) for spelling in {text, bare, " " + bare}]
+            encoded = [vocabulary.encode(spelling) for spelling in {text, bare, " " + bare}]
         except ValueError as error:
             raise refusal("bad_words", text, str(error)) from None
+        spellings = [tuple(map(shared.setdefault, ids, ids)) for ids in encoded]
         if not any(spellings):
             raise refusal("bad_words", text, "must hold words that the tokenizer can spell")
         words.update((word, "bad_words") for word in spellings if word and max(word) < vocabulary.size)
     return words
 
 
-def _mask(params: SamplingParams, vocabulary: Vocabulary, bans: dict[int, str]) -> bitmask.Mask | None:
+def _mask(allowed_ids: list[int] | None, vocabulary: Vocabulary, bans: dict[int, str]) -> bitmask.Mask | None:
     """The request's own mask, if it needs one. Refuses parameters that leave no token."""
-    if params.allowed_token_ids is None and not bans:
+    if allowed_ids is None and not bans:
         return None
     allowed = np.ones(vocabulary.size, np.bool_)
-    if params.allowed_token_ids is not None:
+    if allowed_ids is not None:
         allowed[:] = False
-        allowed[list(params.allowed_token_ids)] = True
+        allowed[allowed_ids] = True
     if (known := known_tokens(vocabulary)) is not None:
         allowed &= known
-    mask = None if params.allowed_token_ids is None else bitmask.pack(allowed)
+    mask = None if allowed_ids is None else bitmask.pack(allowed)
     if not allowed.any():
-        raise refusal("allowed_token_ids", params.allowed_token_ids, "must hold a token that the tokenizer has")
+        raise refusal("allowed_token_ids", allowed_ids, "must hold a token that the tokenizer has")
     allowed[list(bans)] = False
     if not allowed.any():
         sources = sorted(set(bans.values()))

@@ -3,9 +3,10 @@
 from typing import Self
 
 from logitsmith.params import InvalidRequest
+from logitsmith.params.errors import Overloaded
 
 _TYPES = {401: "authentication_error", 422: "generation_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
@@ -17,6 +18,8 @@ class ApiError(Exception):
 
     @classmethod
     def from_refusal(cls, refusal: InvalidRequest) -> Self:
+        if isinstance(refusal, Overloaded):
+            return cls(429, str(refusal), code="overloaded")
         return cls(400, str(refusal), refusal.field)
 
     @property
@@ -36,6 +39,10 @@ class ApiError(Exception):
 def client_gone() -> ApiError:
     """No client reads this error. It is for logs and metrics, where 499 is the usual status for the case."""
     return ApiError(499, "the client closed the connection")
+
+
+def overloaded(cause: str) -> ApiError:
+    return ApiError(429, f"{cause}; try again later", code="overloaded")
 
 
 def internal() -> ApiError:

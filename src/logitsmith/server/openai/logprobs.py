@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from logitsmith.contracts import TokenDetail
+from logitsmith.contracts.detail import peek_top
 
 IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is OpenAI's stand-in
 
@@ -41,7 +42,7 @@ class Logprobs:
     def for_chat(self, details: Sequence[TokenDetail]) -> dict[str, Any]:
         content = (
             self._entry(detail.token_id, detail.logprob)
-            | {"top_logprobs": [self._entry(*pair) for pair in (detail.top or {}).items()]}
+            | {"top_logprobs": [self._entry(*pair) for pair in peek_top(detail).items()]}
             for detail in details
         )
         return {"content": content, "refusal": None}
@@ -70,7 +71,7 @@ class Logprobs:
 
 
 def _top(detail: TokenDetail, count: int) -> dict[int, float | None]:
-    return dict(islice((detail.top or {}).items(), count))
+    return dict(islice(peek_top(detail).items(), count))
 
 
 def _id_name(token_id: int) -> str:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import pydantic
 
 from logitsmith.params.errors import refusal
+from logitsmith.params.turns import give_way
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _UNSUPPORTED_KEYS = {"tool_calls": "tool calling", "function_call": "tool calling", "audio": "audio"}
@@ -34,6 +35,7 @@ def plain_messages(messages: Any) -> list[dict[str, Any]]:
 
 
 def _plain(message: Any, path: str) -> dict[str, Any]:
+    give_way()
     if not isinstance(message, dict):
         raise refusal(path, message, "must be an object with a role and a content")
     for key, feature in _UNSUPPORTED_KEYS.items():

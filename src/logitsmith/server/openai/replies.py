@@ -1,17 +1,18 @@
 """From the engine's deltas to OpenAI's replies. A whole reply is written as if each choice came in one delta."""
 
 import dataclasses
+import functools
 import time
 import unicodedata
 import uuid
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, cast
 
 from logitsmith.contracts import Vocabulary
 from logitsmith.engine import Delta, Request
 from logitsmith.server.openai.logprobs import Logprobs
 from logitsmith.server.openai.protocol import Body, CompletionRequest
+from logitsmith.server.runtime.json_writer import Nested
 from logitsmith.telemetry.records import stats_json
 from logitsmith.text.detokenizer import Detokenizer
 
@@ -37,8 +38,16 @@ class Reply:
         self._begun: set[int] = set()
         self._generated = 0
 
-    def whole(self, deltas: Iterable[Delta]) -> Json:
-        return self._envelope(self.whole_object, _joined(deltas)) | {"usage": self._usage()}
+    def whole(self, deltas: list[Delta]) -> Json:
+        """From one delta for each choice. A choice is made only when it is written, since each may echo the prompt."""
+        return self._envelope(self.whole_object, deltas) | {"usage": self._usage()}
+
+    def prompt_entries(self, delta: Delta) -> int:
+        """How many tokens and logprobs of its prompt may be written with a choice's delta."""
+        if self._index(delta) in self._begun or not self._shows_prompt():
+            return 0
+        request = self.requests[cast(int, delta.request_id)]
+        return len(request.prompt_ids) * (1 + (request.params.prompt_logprobs or 0))
 
     def chunks(self, deltas: list[Delta]) -> Iterator[Json]:
         return map(self._chunk, deltas)
@@ -52,14 +61,21 @@ class Reply:
         return [self._envelope(self.chunk_object, []) | {"usage": self._usage()}] if wanted else []
 
     def _envelope(self, kind: str, deltas: list[Delta]) -> Json:
-        return {**self._head, "object": kind, "choices": list(map(self._choice, deltas))}
+        """Its choices must be written before the next envelope is made."""
+        self._generated += sum(len(delta.token_ids) for delta in deltas)
+        return {**self._head, "object": kind, "choices": Nested(map(self._choice, deltas))}
+
+    def _shows_prompt(self) -> bool:
+        echoes = isinstance(self.body, CompletionRequest) and self.body.echo
+        return echoes or self.body.return_token_ids or self._params.prompt_logprobs is not None
+
+    def _index(self, delta: Delta) -> int:
+        return cast(int, delta.request_id) * self._params.n + delta.index
 
     def _choice(self, delta: Delta) -> Json:
-        position = cast(int, delta.request_id)
-        index = position * self._params.n + delta.index
+        position, index = cast(int, delta.request_id), self._index(delta)
         first = index not in self._begun
         self._begun.add(index)
-        self._generated += len(delta.token_ids)
         content = self._content(delta, index, position, first)
         ending = {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
         return {"index": index, **content, **ending, **self._extras(delta)}
@@ -88,8 +104,12 @@ class Reply:
             extras["prompt_logprobs"] = self._logprobs.for_prompt(details, self._params.prompt_logprobs)
         return extras
 
+    @functools.cached_property
+    def _prompt_tokens(self) -> int:
+        return sum(len(request.prompt_ids) for request in self.requests)
+
     def _usage(self) -> Json:
-        prompt = sum(len(request.prompt_ids) for request in self.requests)
+        prompt = self._prompt_tokens
         return {"prompt_tokens": prompt, "completion_tokens": self._generated, "total_tokens": prompt + self._generated}
 
 
@@ -187,20 +207,3 @@ def _is_absorbed(character: str) -> bool:
 
 def _is_joined(character: str, following: str) -> bool:
     return following in unicodedata.normalize("NFD", character)[1:]
-
-
-def _joined(deltas: Iterable[Delta]) -> list[Delta]:
-    """One delta for each choice, in the reply's order."""
-    parts: defaultdict[Any, list[Delta]] = defaultdict(list)
-    for delta in deltas:
-        parts[delta.request_id, delta.index].append(delta)
-    return [
-        dataclasses.replace(
-            own[-1],
-            text="".join(delta.text for delta in own),
-            token_ids=[token for delta in own for token in delta.token_ids],
-            details=[detail for delta in own for detail in delta.details],
-            prompt_details=own[0].prompt_details,
-        )
-        for own in map(parts.__getitem__, sorted(parts))
-    ]

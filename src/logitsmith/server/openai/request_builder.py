@@ -4,8 +4,10 @@ from typing import Any
 
 from logitsmith.engine import Engine, Request
 from logitsmith.engine.prompts import PromptEncoder
+from logitsmith.engine.results import abandon
 from logitsmith.params import InvalidRequest, limits
 from logitsmith.params.errors import refusal
+from logitsmith.params.turns import give_way
 from logitsmith.server.openai.protocol import Body, CompletionRequest
 
 
@@ -19,19 +21,22 @@ class RequestBuilder:
         )
 
     def requests(self, body: Body, prompts: list[Any], reply_id: str) -> list[Request]:
-        """One for each prompt. All are checked before any starts."""
-        params, requests = body.engine_params(), []
+        """One for each prompt, all in one group. All are checked before any starts."""
+        params = body.engine_params()
         if len(prompts) > 1 and (key := (params.extra_args or {}).get("req_id")) is not None:
             raise refusal("extra_args.req_id", key, "names the log of one prompt, so it cannot go with a list of them")
-        for position, prompt in enumerate(prompts):
-            request_id = f"{reply_id}-{position}" if len(prompts) > 1 else reply_id
-            try:
-                requests.append(self._engine.request(self._prompt_ids(prompt, body), params, request_id))
-            except InvalidRequest as error:
-                if error.field != "prompt" or len(prompts) == 1:
-                    raise
-                raise InvalidRequest(f"{error} (in prompt {position})", error.field) from None
-        _check_reply_size(requests)
+        requests: list[Request] = []
+        try:
+            for position, prompt in enumerate(prompts):
+                give_way()
+                request_id = f"{reply_id}-{position}" if len(prompts) > 1 else reply_id
+                requests.append(self._engine.request(self._prompt_ids(prompt, body), params, request_id, reply_id))
+            _check_reply_size(requests)
+        except BaseException as error:
+            abandon(requests)
+            if isinstance(error, InvalidRequest) and error.field == "prompt" and len(prompts) > 1:
+                raise InvalidRequest(f"{error} (in prompt {len(requests)})", error.field) from None
+            raise
         return requests
 
     def _prompt_ids(self, prompt: Any, body: Body) -> list[int]:

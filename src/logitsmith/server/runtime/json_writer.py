@@ -13,14 +13,24 @@ BLOCK_CHARACTERS = 2**18
 encode = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=list).encode
 
 
+class Nested(Iterator[Any]):
+    """An iterator whose items may be large, and are themselves written in pieces."""
+
+    def __init__(self, items: Iterator[Any]) -> None:
+        self._items = items
+
+    def __next__(self) -> Any:
+        return next(self._items)
+
+
 def pieces(value: Any) -> Iterator[str]:
     """`encode(value)`, in small pieces. Each item of an iterator is a piece of its own."""
     if isinstance(value, dict):
         yield from _enclosed("{", (_member(*item) for item in value.items()), "}")
+    elif isinstance(value, Nested):
+        yield from _enclosed("[", map(pieces, value), "]")
     elif isinstance(value, Iterator):
         yield from _enclosed("[", ([encode(item)] for item in value), "]")
-    elif isinstance(value, list) and value and isinstance(value[0], dict):
-        yield from _enclosed("[", map(pieces, value), "]")
     else:
         yield encode(value)
 

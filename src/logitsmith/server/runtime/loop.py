@@ -1,81 +1,32 @@
-"""The clients' side of the engine loop: the bounded queue, and a stream of deltas for each HTTP request."""
+"""The clients' side of the engine loop: the bounded queue, and the way from the engine to each request's stream."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 from logitsmith.engine import Delta, Engine, Request
-from logitsmith.engine.results import RefusedDelta
+from logitsmith.params import SamplingParams
 from logitsmith.server.openai.errors import ApiError
+from logitsmith.server.runtime.memory import Account
+from logitsmith.server.runtime.stream import Stream
 from logitsmith.server.runtime.worker import Worker
 
 logger = logging.getLogger("logitsmith")
 
+_SMALL_CHOICES = 4
+_SMALL_LOGPROBS = 20  # the most that OpenAI's API gives
 
-class Stream:
-    """A place in the queue, and then the deltas of one HTTP request's prompts, as a list for each wake-up.
 
-    A delta's `request_id` is its prompt's position. A choice that fails ends them all, with an `ApiError`.
-    """
+@dataclass(slots=True)
+class _Places:
+    """One HTTP request's share of the queue."""
 
-    def __init__(self, loop: "EngineLoop", choices: int) -> None:
-        self.requests: Sequence[Request] = ()
-        self.unfinished = choices
-        self._loop = loop
-        self._deltas: list[Delta] = []
-        self._error: ApiError | None = None
-        self._changed = asyncio.Event()
-        self._closed = False
-
-    def start(self, requests: Sequence[Request]) -> None:
-        if self._error:
-            raise self._error.copy()
-        self.requests = requests
-        self._loop.submit(self)
-
-    def fail(self, error: ApiError) -> None:
-        """Close the stream. The reader gets the deltas so far, and then `error`."""
-        if not self._closed:
-            self._error = error
-            self.close()
-
-    def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._loop.release(self)
-            self._changed.set()
-
-    async def wait(self) -> None:
-        """Wait until there are deltas or the stream has closed. Raises its error once no deltas are left."""
-        while not (self._deltas or self._closed):
-            self._changed.clear()
-            await self._changed.wait()
-        if self._error and not self._deltas:
-            raise self._error.copy()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> list[Delta]:
-        await self.wait()
-        deltas, self._deltas = self._deltas, []
-        if not deltas:
-            raise StopAsyncIteration
-        return deltas
-
-    def push(self, delta: Delta) -> None:
-        if delta.finish_reason in ("error", "abort"):
-            self.fail(_failure(delta))
-            return
-        self._deltas.append(delta)
-        self._changed.set()
-        if delta.finish_reason:
-            self.unfinished -= 1
-            self._loop.load -= 1
-            if not self.unfinished:
-                self.close()
+    choices: int
+    is_small: bool
+    requests: Sequence[Request] = ()  # while they are in the engine
 
 
 class EngineLoop:
@@ -86,13 +37,19 @@ class EngineLoop:
 
     def __init__(self, engine: Engine, capacity: int) -> None:
         self.engine = engine
-        self.capacity = capacity  # in choices, running and waiting
+        self.capacity = capacity  # in choices: running, waiting, or finished and not yet written
         self.load = 0  # how many of those places are taken
         self.error: ApiError | None = None  # why no request is taken any more
+        self._small_load = 0
         self._worker = Worker(engine)
         self._event_loop: asyncio.AbstractEventLoop | None = None
-        self._streams: set[Stream] = set()
+        self._places: dict[Stream, _Places] = {}
         self._routes: dict[Hashable, tuple[Stream, int]] = {}
+
+    @property
+    def unwritten(self) -> int:
+        """How many choices have finished, in replies that are not yet written to their end."""
+        return sum(places.choices - stream.unfinished for stream, places in self._places.items())
 
     def run(self) -> bool:
         """Step the engine until `stop`, or return False as soon as it has died."""
@@ -108,43 +65,60 @@ class EngineLoop:
     def stop(self) -> None:
         self._worker.stop()
 
-    def check(self, choices: int = 0) -> None:
-        """Raise unless this many more choices would be taken now."""
+    def check(self, choices: int = 0, *, is_small: bool = True) -> None:
+        """Raise unless this many more choices would be taken now.
+
+        Small requests can always have a sixteenth of the capacity, on top of it if larger ones have taken it all.
+        """
         if self.error:
             raise self.error.copy()
         if choices > self.capacity:
             message = f"n: the prompts times n must be at most {self.capacity:,}, got {choices:,}"
             raise ApiError(400, message, "n")
-        if self.load + choices > self.capacity:
+        is_assured = is_small and self._small_load + choices <= self.capacity // 16
+        if choices and self.load + choices > self.capacity and not is_assured:
             raise ApiError(429, "the server's queue is full; try again later", code="queue_full")
 
-    def reserve(self, choices: int) -> Stream:
-        """A place in the queue, taken before the work of tokenising. The caller must close it."""
+    def reserve(self, params: SamplingParams, prompts: int, account: Account, *, streamed: bool) -> Stream:
+        """Places in the queue, taken before the work of tokenising. The caller must `release` them."""
         self._event_loop = asyncio.get_running_loop()
-        self.check(choices)
-        self.load += choices
-        self._streams.add(stream := Stream(self, choices))
+        choices, logprobs = prompts * params.n, max(params.logprobs or 0, params.prompt_logprobs or 0)
+        places = _Places(choices, is_small=choices <= _SMALL_CHOICES and logprobs <= _SMALL_LOGPROBS)
+        self.check(choices, is_small=places.is_small)
+        self._count(places, choices)
+        stream = Stream(params, choices, account, lambda: self._withdraw(places), streamed=streamed)
+        self._places[stream] = places
         return stream
+
+    def submit(self, stream: Stream, requests: Sequence[Request]) -> None:
+        """Hand a stream's requests to the engine, and route their deltas back to it."""
+        stream.check()
+        self._places[stream].requests = requests
+        self._routes.update((request.id, (stream, position)) for position, request in enumerate(requests))
+        self._worker.submit(requests)
+
+    def release(self, stream: Stream) -> None:
+        """Free the places of a stream that has ended, once its reply is written or given up."""
+        places = self._places.pop(stream)
+        self._count(places, -places.choices)
 
     def close(self, error: ApiError) -> None:
         """End every stream with `error`, and answer all later requests with it."""
         self.error = error
-        for stream in list(self._streams):
+        for stream in self._places:
             stream.fail(error)
 
-    def submit(self, stream: Stream) -> None:
-        """Hand a stream's requests to the engine, and route their deltas back to it."""
-        self._routes.update((request.id, (stream, position)) for position, request in enumerate(stream.requests))
-        self._worker.submit(stream.requests)
+    def _count(self, places: _Places, change: int) -> None:
+        self.load += change
+        if places.is_small:
+            self._small_load += change
 
-    def release(self, stream: Stream) -> None:
-        """Free a closed stream's place in the queue, and abort its unfinished requests."""
-        self._streams.remove(stream)
-        self.load -= stream.unfinished
-        for request in stream.requests:
-            del self._routes[request.id]
-        if stream.unfinished and stream.requests:
-            self._worker.abort([request.id for request in stream.requests])
+    def _withdraw(self, places: _Places) -> None:
+        """Take an ended stream's requests out of the engine, if any are still there."""
+        request_ids, places.requests = [request.id for request in places.requests], ()
+        for request_id in request_ids:
+            del self._routes[request_id]
+        self._worker.abort(request_ids)
 
     def _deliver(self, deltas: list[Delta]) -> None:
         for delta in deltas:
@@ -165,10 +139,3 @@ class EngineLoop:
                     self._event_loop.call_soon_threadsafe(action, value)
 
         return schedule
-
-
-def _failure(delta: Delta) -> ApiError:
-    if isinstance(delta, RefusedDelta):
-        return ApiError.from_refusal(delta.refusal)
-    # Not a 5xx, which clients retry: the server is sound, and the same request would most likely fail again.
-    return ApiError(422, delta.error or "the request was aborted", code="generation_failed")

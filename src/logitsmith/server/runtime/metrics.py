@@ -9,14 +9,15 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from logitsmith.server.runtime.loop import EngineLoop
+from logitsmith.server.runtime.memory import Memory
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
 class Metrics:
-    def __init__(self, loop: EngineLoop) -> None:
+    def __init__(self, loop: EngineLoop, memory: Memory) -> None:
         self._registry = registry = CollectorRegistry()
-        registry.register(_EngineCollector(loop))
+        registry.register(_EngineCollector(loop, memory))
         ProcessCollector(registry=registry)
         self._requests = Counter("logitsmith_requests", "Requests, by how they ended.", ["status"], registry=registry)
         self._first_token = self._histogram("first_token", "From a request's arrival to its first token.")
@@ -40,8 +41,8 @@ class Metrics:
 class _EngineCollector(Collector):
     """Reads the engine's own counts when scraped, so a step pays nothing for them."""
 
-    def __init__(self, loop: EngineLoop) -> None:
-        self._loop = loop
+    def __init__(self, loop: EngineLoop, memory: Memory) -> None:
+        self._loop, self._memory = loop, memory
         self._start = loop.engine.counts()  # the warm-up's tokens are no client's
 
     def collect(self) -> Iterator[Metric]:
@@ -50,6 +51,8 @@ class _EngineCollector(Collector):
         for name, description, value in (
             ("sequences_running", "Choices in the batch.", counts.running),
             ("sequences_waiting", "Choices that are queued, preempted or being prepared.", counts.waiting),
+            ("sequences_unwritten", "Finished choices whose reply is not yet written.", self._loop.unwritten),
+            ("request_memory_bytes", "The memory that is counted against requests.", self._memory.used),
             ("sampler_slots", "Slots held in the sampler.", len(engine.sampler)),
             ("queue_usage_ratio", "Of the batch and queue together; 1 gives 429.", self._queue_usage()),
             ("kv_cache_usage_ratio", "The share of the KV cache in use.", counts.cache_usage),
@@ -66,4 +69,4 @@ class _EngineCollector(Collector):
             yield CounterMetricFamily("logitsmith_telemetry_lost_records", "Records not stored.", telemetry.lost)
 
     def _queue_usage(self) -> float:
-        return self._loop.load / self._loop.capacity
+        return min(self._loop.load / self._loop.capacity, 1.0)

@@ -1,13 +1,13 @@
 """Bytes in and out: a bounded, strict JSON body; JSON replies; server-sent events."""
 
+import asyncio
 import codecs
 import logging
 import math
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
-import pydantic_core
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
@@ -15,49 +15,57 @@ from starlette.types import Receive, Scope, Send
 
 from logitsmith.params import InvalidRequest, limits
 from logitsmith.params.errors import refusal
+from logitsmith.params.turns import give_way
 from logitsmith.server.openai.errors import ApiError, client_gone, internal
+from logitsmith.server.runtime import costs, json_reader
 from logitsmith.server.runtime.json_writer import blocks, encode, pieces
+from logitsmith.server.runtime.memory import Account
 
 logger = logging.getLogger("logitsmith")
 
 
-async def read_body(request: Request) -> bytes:
-    """Refuses a body that is too large as soon as its header, or its length so far, says so."""
+async def read_body(request: Request, account: Account, stall_seconds: float) -> bytes:
+    """Refuses a body that is too large as soon as its header, or its length so far, says so.
+
+    The account is charged for each piece as it comes, and at the end for all that parsing will make of them.
+    """
     _check_origin(request)
     _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
+    body, parsed_bytes = bytearray(), 0
     try:
-        async for piece in request.stream():
-            body += piece
-            _check_size(len(body))
+        async with asyncio.timeout(stall_seconds) as timeout:
+            async for piece in request.stream():
+                timeout.reschedule(asyncio.get_running_loop().time() + stall_seconds)
+                _check_size(len(body) + len(piece))
+                account.take(2 * len(piece))
+                body += piece
+                parsed_bytes += costs.parsed(piece)
     except ClientDisconnect:
         raise client_gone() from None
+    except TimeoutError:
+        raise ApiError(408, f"no more of the body came for {stall_seconds:g} s", code="body_stalled") from None
+    account.take(parsed_bytes)
     return bytes(body)
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
     body = body.removeprefix(codecs.BOM_UTF8)
     try:
-        value = pydantic_core.from_json(body, allow_inf_nan=False)
+        value = json_reader.parse(body, allow_inf_nan=False)
+    except InvalidRequest:
+        raise
     except ValueError as error:
-        _refuse_non_finite(body)
-        raise InvalidRequest(f"the body must be valid JSON in UTF-8: {error}") from None
-    if not isinstance(value, dict):
-        raise InvalidRequest("the body must be a JSON object")
-    return value
+        cause = str(error)
+    else:
+        if not isinstance(value, dict):
+            raise InvalidRequest("the body must be a JSON object")
+        return value
+    _refuse_non_finite(body)
+    raise InvalidRequest(f"the body must be valid JSON in UTF-8: {cause}")
 
 
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(encode(value), status, headers, "application/json")
-
-
-def long_json_response(value: Any) -> Response:
-    """A reply of more than one block is written as the client reads it. Call this off the event loop."""
-    rest = blocks(pieces(value))
-    start = list(islice(rest, 2))
-    if len(start) == 1:
-        return Response(start[0], media_type="application/json")
-    return StreamingResponse(chain(start, rest), media_type="application/json")
 
 
 def error_response(error: ApiError) -> Response:
@@ -70,27 +78,46 @@ async def wait_for_disconnect(request: Request) -> None:
         pass
 
 
-class EventStream(StreamingResponse):
-    """Sends the text of some events, then `[DONE]`. A failure ends them with an error event.
+class CountedResponse(StreamingResponse):
+    """Takes each text only when the client has read the last. An `ApiError` from the texts cuts the response short.
 
     `ended` is called however the response ends, with the error if there was one.
     """
 
-    def __init__(self, texts: AsyncIterator[str], ended: Callable[[ApiError | None], None]) -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(self._events(texts), headers=headers, media_type="text/event-stream")
+    media_type = "application/json"
+
+    def __init__(
+        self, texts: AsyncIterator[str], ended: Callable[[ApiError | None], None], headers: dict[str, str] | None = None
+    ) -> None:
+        super().__init__(self._written(texts), headers=headers)
         self._ended = ended
-        self._error: ApiError | None = client_gone()  # until the last event has been sent
+        self._error: ApiError | None = client_gone()  # until the last text has been sent
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await self.stream_response(send)
+        except ApiError as error:
+            self._error = error.copy()
         except OSError:
             pass  # how newer ASGI servers say that the client has gone
         finally:
             self._ended(self._error)
 
-    async def _events(self, texts: AsyncIterator[str]) -> AsyncIterator[str]:
+    async def _written(self, texts: AsyncIterator[str]) -> AsyncIterator[str]:
+        async for text in texts:
+            yield text
+        self._error = None
+
+
+class EventStream(CountedResponse):
+    """Sends the text of some events, then `[DONE]`. A failure ends them with an error event."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, texts: AsyncIterator[str], ended: Callable[[ApiError | None], None]) -> None:
+        super().__init__(texts, ended, {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def _written(self, texts: AsyncIterator[str]) -> AsyncIterator[str]:
         error = None
         try:
             async for text in texts:
@@ -128,7 +155,7 @@ def _check_origin(request: Request) -> None:
 def _refuse_non_finite(body: bytes) -> None:
     """Python's `json` writes NaN and Infinity without complaint, so say which field has one."""
     try:
-        fields = pydantic_core.from_json(body)
+        fields = json_reader.parse(body, allow_inf_nan=True)
     except ValueError:
         return
     for name, value in fields.items() if isinstance(fields, dict) else ():
@@ -137,6 +164,7 @@ def _refuse_non_finite(body: bytes) -> None:
 
 
 def _has_non_finite(value: Any) -> bool:
+    give_way()
     if isinstance(value, dict | list):
         return any(map(_has_non_finite, value.values() if isinstance(value, dict) else value))
     return isinstance(value, float) and not math.isfinite(value)

@@ -1,0 +1,60 @@
+"""A connection that drops a client who has stopped reading. uvicorn would keep its unsent bytes for ever."""
+
+import asyncio
+from typing import Any
+
+from fastapi import Request
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
+
+_ABORT = "logitsmith.abort"
+
+
+def protocol_with(stall_seconds: float) -> type[asyncio.Protocol]:
+    """uvicorn's own HTTP protocol, which aborts a connection that takes no byte in `stall_seconds`."""
+
+    class Protocol(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
+        def __init__(self, *, app_state: dict[str, Any], **options: Any) -> None:
+            super().__init__(app_state=app_state | {_ABORT: self._abort_connection}, **options)
+            self._stall_timer: asyncio.TimerHandle | None = None
+
+        def connection_made(self, transport: asyncio.Transport) -> None:
+            self._stall_transport = transport
+            transport.set_write_buffer_limits(high=1, low=0)  # so writing is paused whenever bytes are left unsent
+            super().connection_made(transport)
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._start_stall_timer()
+
+        def resume_writing(self) -> None:
+            self._stop_stall_timer()
+            super().resume_writing()
+
+        def connection_lost(self, error: Exception | None) -> None:
+            self._stop_stall_timer()
+            super().connection_lost(error)
+
+        def _start_stall_timer(self) -> None:
+            unsent = self._stall_transport.get_write_buffer_size()
+            self._stall_timer = asyncio.get_running_loop().call_later(stall_seconds, self._check_progress, unsent)
+
+        def _stop_stall_timer(self) -> None:
+            if self._stall_timer:
+                self._stall_timer.cancel()
+
+        def _check_progress(self, unsent: int) -> None:
+            if self._stall_transport.get_write_buffer_size() < unsent:
+                self._start_stall_timer()
+            else:
+                self._abort_connection()
+
+        def _abort_connection(self) -> None:
+            self._stall_transport.abort()  # `close` would wait for the unsent bytes
+
+    return Protocol
+
+
+def abort(request: Request) -> None:
+    """Cut the request's connection, and drop what was not sent."""
+    if cut := request.scope.get("state", {}).get(_ABORT):
+        cut()

@@ -1,0 +1,55 @@
+"""What a request's parts take of Python's memory, in bytes. Each figure errs on the high side."""
+
+from collections.abc import Sequence
+
+from logitsmith.contracts.detail import LOGPROB_BYTES
+from logitsmith.engine import Request
+from logitsmith.params import SamplingParams
+
+PROMPT_TOKEN = 48  # an integer, and its place in a list
+DETAIL = 512  # a `TokenDetail` and its numbers, without the top logprobs
+# A token of a stream waits in a `Delta`. That takes half of this, but is also three objects for the collector to walk.
+STREAMED_TOKEN = 1024
+JOINED_TOKEN = 64  # a token of a whole reply: its id and its text
+NOTE_CHARACTER = 8
+RESERVED_LOGPROBS = 2**18  # a request that asks for this many top logprobs reserves their memory in advance
+
+
+def parsed(piece: bytes) -> int:
+    """What a piece of a body adds once it is parsed and checked. Each comma, colon or bracket stands for an object."""
+    objects = 64 * (piece.count(b",") + piece.count(b":")) + 192 * (piece.count(b"[") + piece.count(b"{"))
+    return min(6 * len(piece) + objects, 22 * len(piece))
+
+
+def bad_words(params: SamplingParams) -> int:
+    """Each word has up to three spellings, each of up to one token for a byte."""
+    return sum(512 + 16 * len(word.encode(errors="replace")) for word in params.bad_words)
+
+
+def prompts(requests: Sequence[Request]) -> int:
+    """The prompts' tokens, with their logprobs. A prompt's choices share both."""
+    top = requests[0].params.prompt_logprobs
+    each = PROMPT_TOKEN + (0 if top is None else DETAIL + LOGPROB_BYTES * top)
+    return each * sum(len(request.prompt_ids) for request in requests)
+
+
+def wants_details(params: SamplingParams) -> bool:
+    return params.logprobs is not None or params.stats
+
+
+def token(params: SamplingParams, *, streamed: bool) -> int:
+    """One generated token, until it is written. Its notes come on top."""
+    detail = DETAIL + LOGPROB_BYTES * (params.logprobs or 0) if wants_details(params) else 0
+    return detail + (STREAMED_TOKEN if streamed else JOINED_TOKEN)
+
+
+def reserved(requests: Sequence[Request], *, streamed: bool) -> int:
+    """A reply that is sure to be large is reserved whole, so that it is refused before it is begun and not half-way.
+
+    Any other is counted as it grows, since most end long before the limit on their length.
+    """
+    params = requests[0].params
+    tokens = params.n * sum(request.max_tokens for request in requests)
+    if params.max_tokens is None or tokens * (params.logprobs or 0) < RESERVED_LOGPROBS:
+        return 0
+    return tokens * token(params, streamed=streamed)

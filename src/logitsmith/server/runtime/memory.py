@@ -1,0 +1,93 @@
+"""Counts the memory that requests hold, from the first byte of a body until the reply is written."""
+
+import gc
+from collections.abc import Callable
+
+from logitsmith.server.openai.errors import ApiError, overloaded
+
+FREE_BYTES = 128 * 1024  # of each request are not counted, so a small request is never refused for memory
+
+
+class Account:
+    """What one request holds."""
+
+    def __init__(self, memory: "Memory", evict: Callable[[ApiError], None]) -> None:
+        self.evict = evict  # ends the request, and drops its reply at once
+        self.fixed = 0  # its body and its prompts
+        self.reserved = 0  # for its reply, in advance
+        self.unwritten = 0  # the part of its reply that is generated and not yet written
+        self._memory = memory
+
+    @property
+    def size(self) -> int:
+        return max(self.fixed + max(self.reserved, self.unwritten) - FREE_BYTES, 0)
+
+    def take(self, fixed: int = 0, *, reserved: int = 0) -> None:
+        """Count memory that the request is about to need, or raise a 429."""
+        self.fixed += fixed
+        self.reserved += reserved
+        if not self._memory.admit(self):
+            raise overloaded("the server has no memory left for a request of this size")
+
+    def grow(self, size: int) -> None:
+        """Count tokens that were generated, or with a negative size written. This may evict any request."""
+        self.unwritten += size
+        self._memory.update(self)
+
+    def close(self) -> None:
+        self._memory.release(self)
+
+
+class Memory:
+    """Keeps the sum of all accounts within `limit`. Use it on the event loop."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+        self._sizes: dict[Account, int] = {}  # of the open accounts, as counted in `used`
+        self._uncollected = 0
+
+    def open(self, evict: Callable[[ApiError], None]) -> Account:
+        self._sizes[account := Account(self, evict)] = 0
+        return account
+
+    def admit(self, account: Account) -> bool:
+        """Count the account's new size, if that leaves room for replies to grow and for smaller requests to come.
+
+        A request that is alone is always taken: waiting would not help it.
+        """
+        if account not in self._sizes:
+            return False
+        size, others, margin = account.size, self.used - self._sizes[account], self.limit // 8
+        if size and others and others + size + margin + min(size, margin) > self.limit:
+            return False
+        self._count(account)
+        return True
+
+    def update(self, account: Account) -> None:
+        """Count the account's new size. Past the limit, the reply that is furthest past its reservation is ended."""
+        if account in self._sizes:
+            self._count(account)
+        while self.used > self.limit and (victim := self._furthest_past_reservation()):
+            self.release(victim)
+            message = "the server has no memory left, and this reply held the most; ask for less, or try again later"
+            victim.evict(ApiError(503, message, code="overloaded"))
+
+    def release(self, account: Account) -> None:
+        size = self._sizes.pop(account, 0)
+        self.used -= size
+        # An exception's traceback can keep a request's data in a cycle. Python collects by the number of objects, not
+        # by their size, so a few huge ones could pile up.
+        self._uncollected += size
+        if self._uncollected > self.limit // 8:
+            self._uncollected = 0
+            gc.collect()
+
+    def _count(self, account: Account) -> None:
+        size = account.size
+        self.used += size - self._sizes[account]
+        self._sizes[account] = size
+
+    def _furthest_past_reservation(self) -> Account | None:
+        past = (account for account, size in self._sizes.items() if size and account.unwritten > account.reserved)
+        return max(past, key=lambda account: account.unwritten - account.reserved, default=None)

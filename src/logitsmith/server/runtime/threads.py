@@ -1,0 +1,144 @@
+"""The threads that read requests and write long replies. They share the GIL with the engine, so slow work takes turns.
+
+The engine lets go of the GIL in each torch call, and must win it back from every thread that is busy. So only one slow
+request is read at a time, and one long reply written, each in short turns with a rest between them.
+"""
+
+import asyncio
+import contextvars
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from logitsmith.params.turns import on_give_way
+from logitsmith.server.openai.errors import client_gone, overloaded
+
+_Result = TypeVar("_Result")
+
+LARGE_BODY_BYTES = 2**16  # a larger body is slow from the start
+_QUICK_SECONDS = 0.025  # of CPU time, after which any other is too
+_TURN_SECONDS = 0.01
+_LONGEST_REST_SECONDS = 0.05
+_QUICK_AT_ONCE = 2
+_QUICK_PATIENCE_SECONDS = 0.1  # then a quick request starts regardless, since a plug-in's validator can hang
+_LARGE_AT_ONCE = 16  # large bodies that take turns; others wait without a thread
+SLOW_AT_ONCE = 48  # with those, all requests that take turns; others are refused, so that threads are left
+
+
+class Threads:
+    def __init__(self, engine_is_busy: Callable[[], bool]) -> None:
+        self._engine_is_busy = engine_is_busy
+        self._readers = ThreadPoolExecutor(SLOW_AT_ONCE + _LARGE_AT_ONCE + 8, "logitsmith-read")
+        self._writer = ThreadPoolExecutor(1, "logitsmith-write")
+        self._large = asyncio.Semaphore(_LARGE_AT_ONCE)
+        self._quick = threading.Semaphore(_QUICK_AT_ONCE)
+        self._turns = _Turns()
+
+    async def read(self, work: Callable[[], _Result], body_bytes: int, gone: threading.Event) -> _Result:
+        """Run `work`, which ends at its next `give_way` once `gone` is set."""
+        reading = _Reading(self._quick, self._turns, self._rest, gone)
+        run, context = asyncio.get_running_loop().run_in_executor, contextvars.copy_context()
+        if body_bytes <= LARGE_BODY_BYTES:
+            return await run(self._readers, context.run, reading.run_quick, work)
+        async with self._large:
+            return await run(self._readers, context.run, reading.run_slow, work)
+
+    async def write(self, blocks: Iterator[str]) -> AsyncIterator[str]:
+        """`blocks`, each made only when it is asked for. Replies take turns, block by block."""
+        while block := await asyncio.get_running_loop().run_in_executor(self._writer, self._next_block, blocks):
+            yield block
+
+    def _next_block(self, blocks: Iterator[str]) -> str:
+        began = time.perf_counter()
+        block = next(blocks, "")
+        self._rest(time.perf_counter() - began)
+        return block
+
+    def _rest(self, worked: float) -> None:
+        if self._engine_is_busy():
+            time.sleep(min(worked, _LONGEST_REST_SECONDS))
+
+
+class _Turns:
+    """A lock that is taken in order of arrival. A `threading.Lock` would go straight back to its last holder."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._queue: deque[threading.Event] = deque()  # the holder first
+
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    def acquire(self) -> None:
+        turn = threading.Event()
+        with self._lock:
+            self._queue.append(turn)
+            self._queue[0].set()
+        turn.wait()
+
+    def release(self) -> None:
+        with self._lock:
+            self._queue.popleft()
+            if self._queue:
+                self._queue[0].set()
+
+
+class _Reading:
+    """One request's work on a reader's thread: at once while it is quick, and in turns when it proves slow."""
+
+    def __init__(
+        self, quick: threading.Semaphore, turns: _Turns, rest: Callable[[float], None], gone: threading.Event
+    ) -> None:
+        self._quick, self._turns, self._rest, self._gone = quick, turns, rest, gone
+        self._holds_quick = False
+        self._quick_until = 0.0  # in the thread's CPU time
+        self._turn_began: float | None = None
+
+    def run_quick(self, work: Callable[[], _Result]) -> _Result:
+        self._holds_quick = self._quick.acquire(timeout=_QUICK_PATIENCE_SECONDS)
+        self._quick_until = time.thread_time() + _QUICK_SECONDS
+        return self._run(work)
+
+    def run_slow(self, work: Callable[[], _Result]) -> _Result:
+        self._begin_turn()
+        return self._run(work)
+
+    def _run(self, work: Callable[[], _Result]) -> _Result:
+        on_give_way.set(self._give_way)
+        try:
+            self._give_way()
+            return work()
+        finally:
+            self._leave_quick()
+            self._end_turn()
+
+    def _give_way(self) -> None:
+        if self._gone.is_set():
+            raise client_gone()
+        if self._turn_began is not None:
+            if time.perf_counter() - self._turn_began > _TURN_SECONDS:
+                self._end_turn()
+                self._begin_turn()
+        elif time.thread_time() > self._quick_until:
+            self._leave_quick()
+            if len(self._turns) >= SLOW_AT_ONCE:
+                raise overloaded("too many requests that are slow to check are waiting")
+            self._begin_turn()
+
+    def _begin_turn(self) -> None:
+        self._turns.acquire()
+        self._turn_began = time.perf_counter()
+
+    def _end_turn(self) -> None:
+        if self._turn_began is not None:
+            self._rest(time.perf_counter() - self._turn_began)
+            self._turn_began = None
+            self._turns.release()
+
+    def _leave_quick(self) -> None:
+        if self._holds_quick:
+            self._holds_quick = False
+            self._quick.release()

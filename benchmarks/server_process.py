@@ -13,14 +13,14 @@ from typing import Any
 class Client:
     """Opens a connection for each request."""
 
-    def __init__(self, address: str) -> None:
-        self._address = address
+    def __init__(self, address: str, pid: int | None = None) -> None:
+        self.address, self.pid = address, pid
 
     @contextmanager
     def send(self, path: str, body: Any = None) -> Iterator[http.client.HTTPConnection]:
         """The request is cancelled if the block ends before the reply does."""
-        with closing(http.client.HTTPConnection(self._address, timeout=600)) as connection:
-            data = None if body is None else json.dumps(body)
+        with closing(http.client.HTTPConnection(self.address, timeout=600)) as connection:
+            data = None if body is None else json.dumps(body, separators=(",", ":"))
             connection.request("POST" if data else "GET", path, data, {"Content-Type": "application/json"})
             yield connection
 
@@ -47,7 +47,7 @@ def serving(model: str, *flags: str) -> Iterator[Client]:
             while not (line := process.stderr.readline()).startswith("Serving "):
                 sys.stderr.write(line or sys.exit("the server did not start"))
             threading.Thread(target=sys.stderr.writelines, args=[process.stderr], daemon=True).start()
-            yield Client(line.strip().rpartition("http://")[2])
+            yield Client(line.strip().rpartition("http://")[2], process.pid)
         finally:
             process.terminate()
             process.wait()

@@ -22,6 +22,7 @@ class Generation:
         self.key = (request.id, index)  # its id in the sampler
         self.cached = 0  # how many of the tokens are in the KV cache
         self.blocks: list[int] = []
+        self.skipped_steps = 0  # since it last ran, if its request is slow
         self.snapshot: Snapshot | None = None  # its state in the sampler, while it is preempted
         # How many tokens it may take from another choice's cache: all but the one whose logits it samples from.
         self.copyable = len(request.prompt_ids) + len(request.output_ids) - 1

@@ -1,5 +1,6 @@
 """From a checked body to the engine's requests. This is the slow part of admission, and runs off the event loop."""
 
+import dataclasses
 from typing import Any
 
 from logitsmith.engine import Engine, Request
@@ -8,6 +9,7 @@ from logitsmith.engine.results import abandon
 from logitsmith.params import InvalidRequest, limits
 from logitsmith.params.errors import refusal
 from logitsmith.params.turns import give_way
+from logitsmith.sampler.observers.explained import Explained
 from logitsmith.server.openai.protocol import Body, CompletionRequest
 
 
@@ -37,6 +39,8 @@ class RequestBuilder:
             if isinstance(error, InvalidRequest) and error.field == "prompt" and len(prompts) > 1:
                 raise InvalidRequest(f"{error} (in prompt {len(requests)})", error.field) from None
             raise
+        if isinstance(params, Explained):
+            return [dataclasses.replace(request, is_slow=True) for request in requests]
         return requests
 
     def _prompt_ids(self, prompt: Any, body: Body) -> list[int]:

@@ -23,9 +23,9 @@ from logitsmith.sampler import Sampler
 from logitsmith.text.stops import StopChecker
 
 IDLE_WAIT_SECONDS = 0.005  # how long a step with nothing to run waits for a preparation or for telemetry
-# What one step may spend, while several groups share the engine, on work that a request can make slow.
-ADMISSION_SECONDS = 0.02  # of CPU time, to start sequences; one always starts
-SCORED_LOGITS = 2**20  # to read for `prompt_logprobs`
+ADMISSION_SECONDS = 0.02  # of CPU time in one step, to start the sequences of groups; one always starts
+_SCORED_LOGITS = 2**20  # that one step may always score for `prompt_logprobs`
+_WEIGHTS_PER_LOGIT = 1000  # scoring one logit takes about as long as passing a token through this many weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +53,7 @@ class Engine:
         self.context = context
         self._scheduler = scheduler
         self._prompts = PromptEncoder(sampler.vocabulary, context)
+        self._scored_tokens = _scored_tokens(model, scheduler.prefill_tokens)
         self._new_ids = itertools.count()
         self._live: dict[Hashable, dict[int, Generation]] = {}  # each request's unfinished choices
         self._preparing: dict[Hashable, Request] = {}
@@ -105,7 +106,7 @@ class Engine:
         if ready := self._pending_finishes.ready():  # they need not wait for the model as well
             return ready
         deltas = self._queue_prepared() + self._schedule()
-        if chunks := self._scheduler.chunks(max(SCORED_LOGITS // self.sampler.vocabulary.size, 1)):
+        if chunks := self._scheduler.chunks(self._scored_tokens):
             deltas += self._run(chunks)
         elif self._preparing and not deltas:
             pending = [request.ready for request in self._preparing.values()]
@@ -153,7 +154,8 @@ class Engine:
         for generation in self._scheduler.admit():
             deadline = deadline or time.thread_time() + ADMISSION_SECONDS
             deltas += self._start(generation)
-            if self._scheduler.is_shared and time.thread_time() > deadline:
+            # Requests without a group have no others to be fair to, and their batches must not depend on a clock.
+            if generation.request.group is not None and time.thread_time() > deadline:
                 break
         return deltas
 
@@ -234,6 +236,14 @@ class Engine:
 @functools.cache
 def _warn_of_no_sink() -> None:
     logging.getLogger("logitsmith.telemetry").warning("a request has a req_id, but no telemetry sink is configured")
+
+
+def _scored_tokens(model: Model, prefill_tokens: int) -> int:
+    """How many prompt tokens a step may score: those that take about as long as the model's own full prefill."""
+    config = model.config
+    weights = 12 * config.num_hidden_layers * config.hidden_size**2  # the usual estimate for a transformer
+    logits = max(_SCORED_LOGITS, prefill_tokens * weights // _WEIGHTS_PER_LOGIT)
+    return max(int(logits // config.vocab_size), 1)
 
 
 def _wanted_rows(chunks: list[Chunk]) -> tuple[dict[Generation, int], dict[Generation, range]]:

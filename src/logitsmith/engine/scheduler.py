@@ -32,11 +32,6 @@ class Scheduler:
         """Any thread may read this: `list` copies the queues without letting go of the GIL."""
         return sum(map(len, list(self._queues.values())))
 
-    @property
-    def is_shared(self) -> bool:
-        """Whether a slow step for one group would hold up another."""
-        return len(self._shares) > 1
-
     def enqueue(self, generations: list[Generation]) -> None:
         """Queue the choices of one request."""
         self._queues.setdefault(generations[0].request.group, deque()).extend(generations)
@@ -65,12 +60,12 @@ class Scheduler:
     def chunks(self, scored_tokens: int) -> list[Chunk]:
         """One token for each decoding sequence; the others share `prefill_tokens`, so no stream stalls for long.
 
-        Beside another group, at most `scored_tokens` of those are read for `prompt_logprobs`, which costs far more.
+        At most `scored_tokens` of those are read for `prompt_logprobs`, which needs their logits too.
         """
         followers = self._followers()
         readers = self._with_few_slow([generation for generation in self.running if generation not in followers])
         prefills = [generation for generation in readers if generation.uncached > 1]
-        counts = self._prefill_counts(prefills, scored_tokens if self.is_shared else self.prefill_tokens)
+        counts = self._prefill_counts(prefills, scored_tokens)
         return [Chunk(each, each.cached, each.cached + count) for each in readers if (count := counts.get(each, 1))]
 
     def advance(self, chunks: list[Chunk]) -> None:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 _SPARE_ENTRIES = 32
+_REUSED_ENTRIES = 4096  # a closed slot's region of at least this many is reused, since repacking them is slow
 _NAMES = SLOT.names or ()
 _KEY, _POSITION, _MASK, _START, _LENGTH, _CAPACITY, _PENALISED = map(
     _NAMES.index, ("key", "position", "mask", "start", "length", "capacity", "penalised")
@@ -46,6 +47,7 @@ class State:
         self.version = 0  # goes up whenever a slot is opened or closed
         self._free_slots: list[int] = []
         self._free_masks: list[int] = []
+        self._free_regions: list[tuple[int, int]] = []  # of `entries`: each capacity and start
         self._entries_used = 0
         self._default_mask = NONE if default_mask is None else self._store_mask(default_mask)
 
@@ -70,6 +72,8 @@ class State:
         record = self._record(slot)
         if record[_MASK] != self._default_mask:
             self._free_masks.append(record[_MASK])
+        if record[_CAPACITY] >= _REUSED_ENTRIES:
+            self._free_regions.append((record[_CAPACITY], record[_START]))
         record[_LENGTH] = record[_CAPACITY] = 0
         self._free_slots.append(slot)
         self.version += 1
@@ -118,13 +122,19 @@ class State:
     def _place(self, slot: int, entries: NDArray[np.void], spare: int) -> None:
         record = self._record(slot)
         record[_LENGTH] = record[_CAPACITY] = 0
-        capacity = len(entries) + spare
-        if self._entries_used + capacity > len(self.entries):
-            self._repack(capacity)
-        start = self._entries_used
+        capacity, start = self._region(len(entries) + spare)
         _words(self.entries)[start : start + len(entries)] = _words(entries)
         record[_START], record[_LENGTH], record[_CAPACITY] = start, len(entries), capacity
+
+    def _region(self, capacity: int) -> tuple[int, int]:
+        """The capacity and start of room for this many entries: a free region that is little larger, or a new one."""
+        for at, (size, _) in enumerate(self._free_regions):
+            if capacity <= size <= capacity + _spare(capacity):
+                return self._free_regions.pop(at)
+        if self._entries_used + capacity > len(self.entries):
+            self._repack(capacity)
         self._entries_used += capacity
+        return capacity, self._entries_used - capacity
 
     def _repack(self, room: int) -> None:
         """Copy the live entries to a new array with half as much again free, which amortises the copy."""
@@ -139,6 +149,7 @@ class State:
             new[target : target + length] = old[start : start + length]
         self.slots["start"] = ends - capacities
         self.entries = packed
+        self._free_regions.clear()
 
     def _store_mask(self, mask: bitmask.Mask) -> int:
         if not self._free_masks:

@@ -1,11 +1,16 @@
 """Refusing a huge value cheaply. By default pydantic builds an error for every bad item and key, under the GIL."""
 
 import functools
+import itertools
 from collections.abc import Container, Mapping, Sized
 from dataclasses import dataclass
 from typing import Annotated, Any, get_origin
 
 from pydantic import BaseModel, BeforeValidator, Field, GetCoreSchemaHandler
+
+from logitsmith.params.turns import give_way, slices
+
+_LONG = 2**16  # items
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +25,13 @@ class Items:
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
         bounds = Field(min_length=self.least, max_length=self.most, fail_fast=True)
-        listed = [BeforeValidator(_listed)] if get_origin(source) is tuple else []
-        return handler.generate_schema(Annotated[source, bounds, BeforeValidator(self._counted), *listed])
+        steps: list[Any] = [_in_slices, self._counted, _listed] if get_origin(source) is tuple else [self._counted]
+        return handler.generate_schema(Annotated[source, bounds, *map(BeforeValidator, steps)])  # the last runs first
 
     def _counted(self, value: Any) -> Any:
         if isinstance(value, Sized) and not isinstance(value, str) and len(value) > self.most:
             raise ValueError(f"must have at most {self.most:,} items, not {len(value):,}")
+        give_way()
         return value
 
 
@@ -44,6 +50,11 @@ def limit_unknown_keys(given: Mapping[str, Any], known: Container[str]) -> dict[
 def field_keys(model: type[BaseModel]) -> frozenset[str]:
     """The keys under which one of our own models takes its fields."""
     return frozenset(field.alias or name for name, field in model.model_fields.items())
+
+
+def _in_slices(value: Any) -> Any:
+    """A long list as an iterator, which gives way to other threads while pydantic reads it."""
+    return itertools.chain.from_iterable(slices(value)) if isinstance(value, list) and len(value) > _LONG else value
 
 
 def _listed(value: Any) -> Any:

@@ -8,6 +8,7 @@ from logitsmith.contracts import Vocabulary
 from logitsmith.params import SamplingParams
 from logitsmith.params.turns import slices
 from logitsmith.text.detokenizer import Detokenizer
+from logitsmith.text.spellings import spellings
 from logitsmith.text.stop_strings import StopStrings
 
 
@@ -66,7 +67,7 @@ class StopChecker:
         self._detokenizer: Detokenizer | None = None
         if vocabulary.tokenizer is not None and (wants_text or params.stop):
             skipped = vocabulary.special_token_ids if params.skip_special_tokens else ()
-            self._detokenizer = Detokenizer(vocabulary.token_bytes, skipped)
+            self._detokenizer = Detokenizer(spellings(vocabulary), skipped)
             self._strings.push("".join(map(self._detokenizer.push, output_ids)), armed=False)
             self._strings.flush()
         self.length = len(output_ids)
@@ -116,5 +117,5 @@ def special_stops(params: StopParams, vocabulary: Vocabulary) -> dict[int, str]:
     if not params.stop or not params.skip_special_tokens or vocabulary.tokenizer is None:
         return {}
     stops = {stop.encode(errors="surrogatepass"): stop for stop in params.stop}
-    spellings = vocabulary.token_bytes
-    return {token: stops[spellings[token]] for token in vocabulary.special_token_ids if spellings[token] in stops}
+    spelled = spellings(vocabulary)
+    return {token: stops[spelled[token]] for token in vocabulary.special_token_ids if spelled[token] in stops}

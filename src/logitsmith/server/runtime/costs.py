@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from logitsmith.contracts.detail import LOGPROB_BYTES
 from logitsmith.engine import Request
 from logitsmith.params import SamplingParams
@@ -13,12 +15,18 @@ STREAMED_TOKEN = 1024
 JOINED_TOKEN = 64  # a token of a whole reply: its id and its text
 NOTE_CHARACTER = 8
 RESERVED_LOGPROBS = 2**18  # a request that asks for this many top logprobs reserves their memory in advance
+_OBJECTS = {",": 64, ":": 64, "[": 192, "{": 192}
+_SHORT_PIECE = 1024
 
 
 def parsed(piece: bytes) -> int:
     """What a piece of a body adds once it is parsed and checked. Each comma, colon or bracket stands for an object."""
-    objects = 64 * (piece.count(b",") + piece.count(b":")) + 192 * (piece.count(b"[") + piece.count(b"{"))
-    return min(6 * len(piece) + objects, 22 * len(piece))
+    most = 22 * len(piece)
+    if len(piece) <= _SHORT_PIECE:
+        return most
+    codes = np.frombuffer(piece, np.uint8)  # `bytes.count` is far slower on a list of numbers
+    objects = sum(size * int(np.count_nonzero(codes == ord(mark))) for mark, size in _OBJECTS.items())
+    return min(6 * len(piece) + objects, most)
 
 
 def bad_words(params: SamplingParams) -> int:

@@ -79,7 +79,7 @@ class Handler:
             raise
         return reply, stream
 
-    def _parse(self, data: bytes, body_type: type[Body], reply_type: Callable[..., Reply]) -> Reply:
+    def _parse(self, data: bytearray, body_type: type[Body], reply_type: Callable[..., Reply]) -> Reply:
         self._body = body = body_type.parse(transport.parse_object(data))
         self._service.check_model(body.model)
         return reply_type(body, self._service.model, self._service.vocabulary)

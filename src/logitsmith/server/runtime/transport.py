@@ -24,7 +24,7 @@ from logitsmith.server.runtime.memory import Account
 logger = logging.getLogger("logitsmith")
 
 
-async def read_body(request: Request, account: Account, stall_seconds: float) -> bytes:
+async def read_body(request: Request, account: Account, stall_seconds: float) -> bytearray:
     """Refuses a body that is too large as soon as its header, or its length so far, says so.
 
     The account is charged for each piece as it comes, and at the end for all that parsing will make of them.
@@ -45,11 +45,11 @@ async def read_body(request: Request, account: Account, stall_seconds: float) ->
     except TimeoutError:
         raise ApiError(408, f"no more of the body came for {stall_seconds:g} s", code="body_stalled") from None
     account.take(parsed_bytes)
-    return bytes(body)
+    return body
 
 
-def parse_object(body: bytes) -> dict[str, Any]:
-    body = body.removeprefix(codecs.BOM_UTF8)
+def parse_object(data: bytearray) -> dict[str, Any]:
+    body = bytes(data).removeprefix(codecs.BOM_UTF8)
     try:
         value = json_reader.parse(body, allow_inf_nan=False)
     except InvalidRequest:

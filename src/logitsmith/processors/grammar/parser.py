@@ -1,124 +1,115 @@
-"""A compiled grammar, and one sequence's place in it."""
+"""One sequence's place in a grammar."""
 
-from __future__ import annotations
-
-import os
-from collections.abc import Iterable, Sequence
-from functools import cache, partial
-from typing import TYPE_CHECKING
+import itertools
 
 import numpy as np
 
-from logitsmith.contracts import Vocabulary
-from logitsmith.contracts.vocabulary import guidance_tokenizer
 from logitsmith.kernels import bitmask
-from logitsmith.params.structured import StructuredOutputs
-from logitsmith.processors.grammar.source import lark_source, reason
-from logitsmith.processors.grammar.stack import with_stack_for
+from logitsmith.processors.grammar.budget import MASK_SECONDS, REPLAY_SECONDS, Budget
+from logitsmith.processors.grammar.child.messages import MaskJob, MaskReply
+from logitsmith.processors.grammar.compiler import Grammar
+from logitsmith.processors.grammar.runner import Runner
 
-if TYPE_CHECKING:
-    from llguidance import LLExecutor, LLMatcher
-
-_MAX_THREADS = 32
-
-
-class Grammar:
-    """Shared by all sequences that ask for one language. `endings` are the EOS and stop ids."""
-
-    def __init__(self, language: StructuredOutputs, vocabulary: Vocabulary, endings: Iterable[int]) -> None:
-        self.size = vocabulary.size
-        self.endings = frozenset(token for token in endings if token < self.size)
-        self.only_endings = bitmask.from_ids(list(self.endings), self.size)
-        self.no_endings = ~self.only_endings & bitmask.pack(np.ones(self.size, np.bool_))
-        self.start = with_stack_for(lark_source(language), partial(_compile, vocabulary))
-        faults = [self.start.get_error()] if self.start.is_error() else self.start.get_grammar_warnings()
-        if faults:
-            raise ValueError(f"cannot be enforced: {reason(faults[0])}")
-
-
-def _compile(vocabulary: Vocabulary, lark: str) -> LLMatcher:
-    import llguidance
-
-    limits = llguidance.LLParserLimits(verbose_errors=False)
-    matcher = llguidance.LLMatcher(guidance_tokenizer(vocabulary), lark, log_level=0, limits=limits)
-    matcher.compute_bitmask()  # some faults show only now, and each copy inherits the lexer states built here
-    return matcher
+_new_ids = itertools.count()
 
 
 class Parser:
-    """Follows tokens through a grammar.
+    """Keeps the tokens. Its matcher is in a runner, and catches up with them when `compute_masks` asks for a mask.
 
-    A token that does not fit is only counted, and `allowed` raises until it is taken back. So a rejected draft costs
-    no replay of the history. Endings are counted too, and never reach the matcher, which could not roll them back.
+    A token that does not fit is only kept, and `allowed` raises until it is taken back. So a rejected draft costs no
+    replay of the history. Endings never reach the matcher, which could not roll them back.
     """
 
-    def __init__(self, grammar: Grammar) -> None:
-        self.grammar = grammar
-        self.matcher = grammar.start.deep_copy()
-        self._tokens: list[int] = []
-        self._consumed = 0  # how many of the tokens the matcher holds
-        self._valid = 0  # those, and the endings that rightly follow them
-        self.next_mask: bitmask.Mask | None = None  # the matcher's mask, if `fill_together` has computed it
+    def __init__(self, grammar: Grammar, budget: Budget) -> None:
+        self.grammar, self.budget = grammar, budget
+        self._id = next(_new_ids)
+        self._runner: Runner | None = None
+        self._text: list[int] = []  # the tokens before the first ending
+        self._rest: list[int] = []  # that ending, and what follows it
+        self._held = 0  # how many tokens of `_text` the matcher holds
+        self._held_in = 0  # the start of the runner's process in which it does
+        self._seconds = 0.0  # spent on this sequence so far
+        self._is_rebuilding = False  # whether the job under way repeats work that was lost with a process
+        self._mask: bytes | None = grammar.first_mask  # after `_text`: empty if that does not fit, None if unknown
+        self._error = ""  # the matcher's, after `_text`
+        self._failure: str | None = None  # a limit that it has passed, for good
+
+    def __del__(self) -> None:
+        if self._runner:
+            self._runner.ended.append(self._id)
 
     def push(self, token: int) -> None:
-        position, self.next_mask = len(self._tokens), None
-        self._tokens.append(token)
-        if token in self.grammar.endings:
-            self._valid += position == self._valid and self.matcher.is_accepting()
-        elif position == self._consumed and self.matcher.try_consume_tokens([token]):
-            self._valid = self._consumed = position + 1
+        if self._rest or token in self.grammar.endings:
+            self._rest.append(token)
+        else:
+            self._text.append(token)
+            self._mask = None
 
     def pop(self, count: int) -> None:
-        length, self.next_mask = len(self._tokens) - count, None
-        del self._tokens[length:]
-        excess = max(self._consumed - length, 0)
-        self._consumed, self._valid = self._consumed - excess, min(self._valid, length)
-        if self.matcher.is_error() or (excess and not self.matcher.rollback(excess)):
-            self.matcher = self.grammar.start.deep_copy()  # Lark's stop= and max_tokens= cannot roll back
-            self.matcher.consume_tokens(self._tokens[: self._consumed])
-
-    def allowed(self) -> bitmask.Mask:
-        """The tokens that may come next."""
-        grammar = self.grammar
-        if self._valid < len(self._tokens):
-            self._check_matcher()
-            raise ValueError(f"the grammar does not allow token {self._tokens[self._valid]}")
-        if self._consumed < self._valid:  # the caller goes on past the end, as with ignore_eos
-            return grammar.only_endings
-        raw = np.frombuffer(self.matcher.compute_bitmask(), np.int32) if self.next_mask is None else self.next_mask
-        self._check_matcher()
-        mask = raw[: len(grammar.no_endings)] & grammar.no_endings
-        return mask | grammar.only_endings if bitmask.allows(raw, grammar.size) else mask
-
-    def _check_matcher(self) -> None:
-        if self.matcher.is_error():  # its mask would allow an ending
-            raise ValueError(f"the grammar cannot go on: {reason(self.matcher.get_error())}")
+        from_text = count - len(self._rest)
+        del self._rest[max(-from_text, 0) :]
+        if from_text > 0:
+            del self._text[-from_text:]
+            self._held = min(self._held, len(self._text))
+            self._mask, self._error = None if self._text else self.grammar.first_mask, ""
 
     @property
     def needs_mask(self) -> bool:
-        """Whether `allowed` would have to ask the matcher."""
-        return self.next_mask is None and self._consumed == len(self._tokens)
+        return self._mask is None and self._failure is None
 
-    @staticmethod
-    def fill_together(parsers: Sequence[Parser]) -> None:
-        """Compute the next masks of one vocabulary's parsers in parallel, on as many threads as torch uses."""
-        import torch
-        from llguidance.numpy import fill_next_token_bitmask_par
+    def allowed(self) -> bitmask.Mask:
+        """The tokens that may come next. Call it only when no mask is needed."""
+        grammar = self.grammar
+        if self._failure or self._error:
+            raise ValueError(f"the grammar cannot go on: {self._failure or self._error}")
+        if not self._mask:
+            raise ValueError(f"the grammar does not allow token {self._text[self._held]}")
+        raw = np.frombuffer(self._mask, np.int32)
+        may_end = bitmask.allows(raw, grammar.size)
+        if not self._rest:
+            mask = raw[: len(grammar.no_endings)] & grammar.no_endings
+            return mask | grammar.only_endings if may_end else mask
+        if may_end and grammar.endings.issuperset(self._rest):  # the caller goes on past the end, as with ignore_eos
+            return grammar.only_endings
+        wrong = next(token for token in self._rest if not may_end or token not in grammar.endings)
+        raise ValueError(f"the grammar does not allow token {wrong}")
 
-        threads = min(torch.get_num_threads(), _MAX_THREADS)
-        waiting = [parser for parser in parsers if parser.needs_mask]
-        if threads < 2 or len(waiting) < 2:
-            return
-        masks = np.empty((len(waiting), bitmask.words(waiting[0].grammar.size + 1)), np.int32)
-        rows = [(parser.matcher, row) for row, parser in enumerate(waiting)]
-        fill_next_token_bitmask_par(_executor(threads, os.getpid()), rows, masks)
-        for parser, mask in zip(waiting, masks, strict=True):
-            parser.next_mask = mask
+    @property
+    def runner(self) -> Runner:
+        self._runner = self._runner or self.grammar.runner()
+        return self._runner
 
+    def job(self) -> MaskJob:
+        """What to ask of the runner, whose process must be running."""
+        starts = self.runner.process.starts
+        if self._held_in != starts:
+            self._is_rebuilding |= self._held > 0
+            self._held, self._held_in = 0, starts
+        return self._id, self.grammar.id, self._held, self._text[self._held :], self.time_limit
 
-@cache
-def _executor(threads: int, process_id: int) -> LLExecutor:
-    """One for each process, since threads do not survive a fork."""
-    import llguidance
+    @property
+    def time_limit(self) -> float:
+        """A matcher that another's fault has cost its process gets the time to catch up again."""
+        again = self._seconds if self._is_rebuilding else 0
+        return MASK_SECONDS + REPLAY_SECONDS * (len(self._text) - self._held) + again
 
-    return llguidance.LLExecutor(threads)
+    def take(self, reply: MaskReply) -> None:
+        held, mask, error, seconds, _ = reply
+        if not self._is_rebuilding:
+            self._charge(seconds)
+        self._held, self._mask, self._error, self._is_rebuilding = held, mask, error, False
+
+    def time_out(self) -> None:
+        self._charge(self.time_limit)
+        self._failure = f"it is too slow: one token took over {MASK_SECONDS:g} s"
+
+    def fail(self, cause: str) -> None:
+        self._failure = self._failure or cause
+
+    def overdraw(self) -> None:
+        self.fail(f"it is too slow: its tokens keep taking over {self.budget.allowance * 1000:.0f} ms each")
+
+    def _charge(self, seconds: float) -> None:
+        self._seconds += seconds
+        if not self.budget.charge(seconds, len(self._text) - self._held):
+            self.overdraw()

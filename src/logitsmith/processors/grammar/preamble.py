@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from logitsmith.contracts import Vocabulary
 from logitsmith.kernels import bitmask
-from logitsmith.processors.grammar.parser import Grammar
+from logitsmith.processors.grammar.compiler import Grammar
+from logitsmith.processors.per_vocabulary import PerVocabulary, per_vocabulary
 from logitsmith.processors.prefixes import prefix_slice
 from logitsmith.processors.thinking.markers import MarkerConfig, Markers, Place
+from logitsmith.processors.work import paced
 
 
 class Progress(NamedTuple):
@@ -18,16 +20,28 @@ class Progress(NamedTuple):
     opened: int  # tokens of the start marker so far
 
 
+class _SortedTokens(PerVocabulary):
+    def __init__(self, texts: Sequence[bytes]) -> None:
+        self.ids = sorted(range(len(texts)), key=texts.__getitem__)
+        self._texts = [texts[token] for token in self.ids]
+
+    def starting_with(self, text: bytes) -> list[int]:
+        return self.ids[prefix_slice(self._texts, text)]
+
+
+@per_vocabulary
+def _sorted_tokens(vocabulary: Vocabulary) -> _SortedTokens:
+    return _SortedTokens(vocabulary.token_bytes)
+
+
 class Preamble:
     """One thinking block: the prompt opens it, or the output's first tokens do, or there is none."""
 
     def __init__(self, config: MarkerConfig, grammar: Grammar, vocabulary: Vocabulary) -> None:
         self._markers = markers = Markers(config, vocabulary)
         self._grammar = grammar
-        texts = vocabulary.token_bytes if markers.on_text else ()
-        self._order = sorted(range(len(texts)), key=texts.__getitem__)
-        self._sorted_texts = [texts[token] for token in self._order]
-        self._inside = grammar.no_endings & ~self._overshooting(b"", range(len(texts)))
+        self._sorted = _sorted_tokens(vocabulary) if markers.on_text else _SortedTokens(())
+        self._inside = grammar.no_endings & ~self._overshooting(b"", paced(self._sorted.ids))
         self._allowed_inside = lru_cache(maxsize=32)(self._allowed_inside_after)
 
     def begin(self, prompt_ids: Sequence[int]) -> Progress:
@@ -55,7 +69,7 @@ class Preamble:
         """Any token but EOS, a stop id, or one with text past the end marker, which the grammar would never see."""
         begun = [tail[start:] for start in range(len(tail))]
         rests = {end.removeprefix(part) for part in begun for end in self._markers.ends if end.startswith(part)}
-        finishing = {token for rest in rests for token in self._order[prefix_slice(self._sorted_texts, rest)]}
+        finishing = {token for rest in rests for token in self._sorted.starting_with(rest)}
         return self._inside & ~self._overshooting(tail, finishing)
 
     def _overshooting(self, tail: bytes, tokens: Iterable[int]) -> bitmask.Mask:

@@ -6,10 +6,14 @@ from typing import Any, NamedTuple, Self
 import pydantic
 
 from logitsmith.contracts import Edits, History, Vocabulary
+from logitsmith.kernels import bitmask
 from logitsmith.params import SamplingParams
 from logitsmith.params.structured import StructuredOutputs
 from logitsmith.processors.field_processor import GroupedProcessor
-from logitsmith.processors.grammar.parser import Grammar, Parser
+from logitsmith.processors.grammar.budget import budget_of
+from logitsmith.processors.grammar.compiler import Grammar
+from logitsmith.processors.grammar.masks import compute_masks
+from logitsmith.processors.grammar.parser import Parser
 from logitsmith.processors.grammar.preamble import Preamble, Progress
 from logitsmith.processors.thinking.markers import MarkerConfig
 
@@ -48,7 +52,7 @@ class Structured(GroupedProcessor):
 
     def __init__(self) -> None:
         grammar, self._preamble = self.prepared
-        self.parser = Parser(grammar)
+        self.parser = Parser(grammar, budget_of(self.config, self.vocabulary.size))
         # The output is the thinking preamble, then the answer. This is the progress before each token of the preamble,
         # and after its last. None at the end means that the preamble is over.
         self._progress: list[Progress | None] = [self._preamble.begin(self.prompt_ids) if self._preamble else None]
@@ -57,11 +61,16 @@ class Structured(GroupedProcessor):
     def edit(self, history: History, edits: Edits) -> None:
         progress = self._progress[-1]
         if self._preamble is None or progress is None or self._answered:
-            edits.allow_mask(self.parser.allowed())
+            edits.allow_mask(self._allowed_in_answer())
         elif progress.place.inside or progress.opened:
             edits.allow_mask(self._preamble.allowed(progress))
         else:  # the model may think, or answer at once
-            edits.allow_mask(self._preamble.allowed(progress) | self.parser.allowed())
+            edits.allow_mask(self._preamble.allowed(progress) | self._allowed_in_answer())
+
+    def _allowed_in_answer(self) -> bitmask.Mask:
+        if self.parser.needs_mask:  # `before_edits` has not run, as when a step is explained
+            compute_masks([self.parser])
+        return self.parser.allowed()
 
     def accept(self, token_id: int) -> None:
         progress = self._progress[-1]
@@ -81,4 +90,4 @@ class Structured(GroupedProcessor):
 
     @classmethod
     def before_edits(cls, processors: Sequence[Self]) -> None:
-        Parser.fill_together([processor.parser for processor in processors])
+        compute_masks([processor.parser for processor in processors])

@@ -2,10 +2,10 @@
 
 import json
 import re
+from typing import Any, Literal, Protocol
 
 from logitsmith.params.errors import escaped
-from logitsmith.params.structured import StructuredOutputs
-from logitsmith.processors.grammar import gbnf, optional_runs
+from logitsmith.processors.grammar import gbnf
 from logitsmith.processors.grammar.schema import schema_text
 
 # Where only one text can follow, llguidance would allow just its usual tokens. Another mask may forbid those.
@@ -18,22 +18,30 @@ _LARK_PART = re.compile(
 _LARK_START = re.compile(r"^[ \t]*+(?:%llguidance\b|start\s*+:(?!:=))", re.MULTILINE)
 
 
-def lark_source(language: StructuredOutputs) -> str:
+class Language(Protocol):
+    """The fields of `StructuredOutputs`. A child process gets them as plain data, and never builds that model."""
+
+    json_schema: dict[str, Any] | None
+    json_object: Literal[True] | None
+    regex: str | None
+    choice: tuple[str, ...] | None
+    grammar: str | None
+
+
+def lark_source(language: Language) -> str:
     """Raises ValueError for a language that cannot be enforced."""
     return _rules(language) + _EVERY_SPELLING
 
 
-def _rules(language: StructuredOutputs) -> str:
+def _rules(language: Language) -> str:
     import llguidance
 
     if language.regex is not None:
-        optional_runs.check_regex(language.regex)
         return f"start: /{llguidance.regex_to_lark(language.regex, 'dw')}/"
     if language.choice is not None:  # as one terminal, which the lexer handles at any size
         return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, language.choice))
     if language.grammar is not None:
-        optional_runs.check_lark(lark := _checked_lark(_as_lark(language.grammar)))
-        return lark
+        return _checked_lark(_as_lark(language.grammar))
     return "start: %json " + schema_text({"type": "object"} if language.json_object else language.json_schema)
 
 
@@ -66,5 +74,7 @@ def reason(message: str) -> str:
     text = re.sub(r"^at 1\(8\): (failed to compile JSON schema: )?", "", " ".join(filter(None, lines)))
     text = re.sub(r" Enable '\w+' option.*| <backtrace>.*", "", text)  # of use only to llguidance's own users
     text = re.sub(r"^lexer precomputation failed.*", "it is too complex", text)
+    text = re.sub(r"^Parser Error: Current row has.*", "too many of its parts could come next at one point", text)
+    text = re.sub(r"^panic: assertion failed: grammar\.symbols.*", "it has too many parts", text)
     text = re.sub(r"^NoExtension(Bias)?$", "no text fits it", text)
     return escaped(text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}")

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from logitsmith.contracts import Edits, History, Processor
+from logitsmith.params.turns import give_way
 
 
 class Endings:
@@ -13,6 +14,7 @@ class Endings:
         self.completions: dict[tuple[int, ...], list[int]] = defaultdict(list)
         self.lengths: dict[int, set[int]] = defaultdict(set)  # of the stems that end in each token
         for word in words:
+            give_way()
             self.completions[word[:-1]].append(word[-1])
             self.lengths[word[-2]].add(len(word) - 1)
 

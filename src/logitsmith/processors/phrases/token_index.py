@@ -2,31 +2,33 @@
 
 import codecs
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from logitsmith.contracts import Vocabulary
+from logitsmith.params.turns import give_way
+from logitsmith.processors.per_vocabulary import PerVocabulary, per_vocabulary
 from logitsmith.processors.prefixes import prefix_slice
+from logitsmith.processors.work import paced
 
 _WINDOW = 8  # bytes
 _SEPARATOR = b"\xff"  # in no UTF-8 text
 
 
-class TokenIndex:
+class TokenIndex(PerVocabulary):
     """Each token's text, case-folded if asked. Bytes that are not UTF-8 read as U+FFFD, as they do in the output."""
 
     def __init__(self, token_bytes: Sequence[bytes], ignore_case: bool) -> None:
         self._bytes, self._ignore_case = token_bytes, ignore_case
-        self.texts = [self.read(b"", token)[0] for token in range(len(token_bytes))]
+        self.texts = [self.read(b"", token)[0] for token in paced(range(len(token_bytes)))]
         self.longest = max(map(len, self.texts))
         # The tokens that can go on with a character which an earlier token began.
         self.continuing = [token for token, data in enumerate(token_bytes) if b"\x80" <= data < b"\xc0"]
 
         order = sorted(range(len(self.texts)), key=self.texts.__getitem__)
         self._order, self._sorted_texts = np.array(order, np.intp), [self.texts[token] for token in order]
-        self._windows, self._owners = _sorted_windows([text.encode() + _SEPARATOR for text in self.texts])
+        self._windows, self._owners = _sorted_windows([text.encode() + _SEPARATOR for text in paced(self.texts)])
 
     def fold(self, text: str) -> str:
         return text.casefold() if self._ignore_case else text
@@ -41,6 +43,7 @@ class TokenIndex:
         return self._order[prefix_slice(self._sorted_texts, text)]
 
     def containing(self, text: str) -> list[int]:
+        give_way()  # it is called for each of a request's phrases
         data = text.encode()
         low, high = (np.uint64(int.from_bytes(data[:_WINDOW].ljust(_WINDOW, fill))) for fill in (b"\x00", b"\xff"))
         found = slice(self._windows.searchsorted(low), self._windows.searchsorted(high, "right"))
@@ -56,12 +59,16 @@ def _sorted_windows(texts: list[bytes]) -> tuple[NDArray[np.uint64], NDArray[np.
     return windows[order], np.repeat(np.arange(len(texts), dtype=np.int32), list(map(len, texts)))[order]
 
 
-_INDEXES: WeakKeyDictionary[Vocabulary, dict[bool, TokenIndex]] = WeakKeyDictionary()
+@per_vocabulary
+def _exact_index(vocabulary: Vocabulary) -> TokenIndex:
+    return TokenIndex(vocabulary.token_bytes, ignore_case=False)
+
+
+@per_vocabulary
+def _folded_index(vocabulary: Vocabulary) -> TokenIndex:
+    return TokenIndex(vocabulary.token_bytes, ignore_case=True)
 
 
 def index_of(vocabulary: Vocabulary, ignore_case: bool) -> TokenIndex:
     """The vocabulary's index, built on first use."""
-    indexes = _INDEXES.setdefault(vocabulary, {})
-    if ignore_case not in indexes:
-        indexes[ignore_case] = TokenIndex(vocabulary.token_bytes, ignore_case)
-    return indexes[ignore_case]
+    return _folded_index(vocabulary) if ignore_case else _exact_index(vocabulary)

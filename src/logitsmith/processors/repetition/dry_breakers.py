@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from logitsmith.contracts import Vocabulary
 from logitsmith.kernels import bitmask
+from logitsmith.processors.work import paced
 
 DEFAULT_BREAKERS = ("\n", ":", '"', "*")
 
@@ -17,9 +18,9 @@ class Breakers:
         self._strings = [string.encode() for string in strings]
         self._spellings = vocabulary.token_bytes if strings else ()
         pattern = re.compile(b"|".join(map(re.escape, self._strings)))
-        self._containing = {token for token, spelling in enumerate(self._spellings) if pattern.search(spelling)}
+        self._containing = {token for token, data in enumerate(paced(self._spellings)) if pattern.search(data)}
         inner = {byte for string in self._strings for byte in string[1:]}
-        continuers = {token for token, spelling in enumerate(self._spellings) if spelling and spelling[0] in inner}
+        continuers = {token for token, data in enumerate(paced(self._spellings)) if data and data[0] in inner}
 
         self.containing = bitmask.from_ids(list(self._containing), vocabulary.size)  # tokens that hold a whole breaker
         self.possible_ends = self._containing | continuers

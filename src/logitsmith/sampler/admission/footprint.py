@@ -11,6 +11,7 @@ import pydantic
 from pydantic_core import to_jsonable_python
 
 from logitsmith.contracts import Vocabulary
+from logitsmith.processors.per_vocabulary import PerVocabulary
 
 _SAMPLE = 16  # items measured in each container
 _VISITS = 2000
@@ -41,16 +42,18 @@ def _contents(value: Any) -> Any:
 
 
 def approximate_bytes(result: Any, vocabulary: Vocabulary) -> int:
-    """The memory that a value holds, from a sample of each container. What native objects hide is missed."""
+    """The memory that a value holds, from a sample of each container. An object with `nbytes` is taken at its word."""
     total, seen = 0.0, {id(vocabulary), *map(id, vars(vocabulary).copy().values())}
     waiting = deque([(result, 1.0)])  # a value, and how many it stands for
     while waiting and len(seen) < _VISITS:
         value, weight = waiting.popleft()
-        if id(value) not in seen and not isinstance(value, type | ModuleType | FunctionType):
+        if id(value) not in seen and not isinstance(value, type | ModuleType | FunctionType | PerVocabulary):
             seen.add(id(value))
-            nbytes = getattr(value, "nbytes", None)
-            total += weight * (nbytes if isinstance(nbytes, int) else sys.getsizeof(value))
-            waiting += [(part, weight * count) for part, count in _parts(value)]
+            if isinstance(nbytes := getattr(value, "nbytes", None), int):
+                total += weight * nbytes
+            else:
+                total += weight * sys.getsizeof(value)
+                waiting += [(part, weight * count) for part, count in _parts(value)]
     return int(total)
 
 

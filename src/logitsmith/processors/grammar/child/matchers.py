@@ -1,0 +1,114 @@
+"""The grammars and matchers of one child process. Each public method is a command that the host can send."""
+
+import time
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import llguidance
+from llguidance import LLMatcher
+
+from logitsmith.processors.grammar.child import resources
+from logitsmith.processors.grammar.child.messages import Compilation, MaskJob, MaskReply
+from logitsmith.processors.grammar.child.walk import Walk
+from logitsmith.processors.grammar.source import lark_source, reason
+
+# The copies of a matcher share one lexer, and a lexer that runs out of fuel or states breaks them all for good. So those
+# limits are lifted, and the process's own limits take their place. A row of the parser's table belongs to one matcher.
+_LIMITS = llguidance.LLParserLimits(
+    step_lexer_fuel=2**50, max_lexer_states=2**30, step_max_items=2**30, max_items_in_row=2500, verbose_errors=False
+)
+
+
+class _Tokens(SimpleNamespace):
+    def __call__(self, text: bytes) -> list[int]:
+        return []  # llguidance tokenises only to force one spelling, which every grammar here turns off
+
+
+class Matchers:
+    _tokenizer: llguidance.LLTokenizer
+    _walk: Walk
+
+    def __init__(self) -> None:
+        self._starts: dict[int, LLMatcher] = {}  # by grammar
+        self._sequences: dict[int, tuple[LLMatcher, list[int]]] = {}  # a matcher, and the tokens that it holds
+        self._first_peak = 0
+
+    def start_measuring(self) -> None:
+        self._first_peak = resources.peak_bytes()
+        resources.limit_memory()
+
+    def _growth(self) -> int:
+        return resources.peak_bytes() - self._first_peak
+
+    def read_vocabulary(self, tokens: list[bytes], special_token_ids: list[int], eos_token_id: int) -> None:
+        source = _Tokens(
+            tokens=tokens, special_token_ids=special_token_ids, eos_token_id=eos_token_id, bos_token_id=None
+        )
+        try:
+            self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(source))
+        except BaseException as error:  # a Rust panic, as for a token of over a kilobyte
+            raise ValueError(f"llguidance cannot read this vocabulary: {error}") from None
+        self._walk = Walk(tokens, set(special_token_ids), eos_token_id)
+        self.start_measuring()
+
+    def compile(self, grammar: int, language: dict[str, Any]) -> Compilation:
+        """Translate and compile a grammar that has not been tried before. It replaces the last such grammar."""
+        self._starts.clear()
+        lark = lark_source(SimpleNamespace(**language))
+        began = time.process_time()
+        first_mask = self._compile(grammar, lark)
+        return Compilation(lark, first_mask, time.process_time() - began)
+
+    def walk(self, grammar: int, mask_seconds: float) -> int:
+        """Raise if the grammar is sure to fail in its first tokens. Returns the bytes that the process has grown by."""
+        self._walk.check(self._starts[grammar], mask_seconds)
+        return self._growth()
+
+    def load(self, grammar: int, lark: str) -> int:
+        """Compile a grammar unless this process has it. Returns the bytes that the process has grown by."""
+        if grammar not in self._starts:
+            self._compile(grammar, lark)
+        return self._growth()
+
+    def _compile(self, grammar: int, lark: str) -> bytes:
+        """Returns the first mask."""
+        start = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
+        first_mask = start.compute_bitmask()  # some faults show only now
+        if faults := [start.get_error()] if start.is_error() else start.get_grammar_warnings():
+            raise ValueError(f"cannot be enforced: {reason(faults[0])}")
+        self._starts[grammar] = start
+        return first_mask
+
+    def masks(self, ended: list[int], jobs: list[MaskJob]) -> Iterator[MaskReply]:
+        """One reply for each job, sent at once, so that the host knows which job it was if the process ends."""
+        for sequence in ended:
+            self._sequences.pop(sequence, None)
+        for sequence, grammar, kept, tokens, seconds in jobs:
+            resources.limit_time(seconds)
+            began = time.process_time()
+            matcher, held = self._rewound(sequence, grammar, kept)
+            held += tokens[: matcher.try_consume_tokens(tokens)] if tokens else ()
+            mask = matcher.compute_bitmask() if len(held) == kept + len(tokens) else b""
+            error = matcher.get_error()
+            yield len(held), mask, error and reason(error), time.process_time() - began, self._growth()
+            if error and self._has_broken(grammar):
+                raise SystemExit
+
+    def _rewound(self, sequence: int, grammar: int, kept: int) -> tuple[LLMatcher, list[int]]:
+        """The sequence's matcher, holding its first `kept` tokens."""
+        matcher, held = self._sequences.get(sequence) or (None, [])
+        excess = len(held) - kept
+        del held[kept:]
+        # Lark's stop= and max_tokens= cannot roll back.
+        if matcher is None or matcher.is_error() or (excess and not matcher.rollback(excess)):
+            matcher = self._starts[grammar].deep_copy()
+            matcher.try_consume_tokens(held)
+            self._sequences[sequence] = matcher, held
+        return matcher, held
+
+    def _has_broken(self, grammar: int) -> bool:
+        """Whether a matcher's error has spread through the shared lexer, as a Rust panic does."""
+        probe = self._starts[grammar].deep_copy()
+        probe.compute_bitmask()
+        return probe.is_error()

@@ -1,0 +1,16 @@
+"""What the host and a child process tell each other. Those of a step are plain tuples, which pickle much faster."""
+
+from typing import NamedTuple
+
+# A sequence, its grammar, how many of its tokens to keep, the tokens to add, and the CPU seconds allowed.
+MaskJob = tuple[int, int, int, list[int], float]
+
+# How many tokens the matcher holds, which is fewer than asked if one did not fit; the next mask if all did; the
+# matcher's error, if any; the CPU seconds spent; and the bytes that the process has grown by.
+MaskReply = tuple[int, bytes, str, float, int]
+
+
+class Compilation(NamedTuple):
+    lark: str
+    first_mask: bytes
+    seconds: float  # of CPU time, to compile `lark`

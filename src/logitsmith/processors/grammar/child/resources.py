@@ -1,0 +1,58 @@
+"""A child process's limits on its own time and memory. Passing one ends the process, wherever native code may be."""
+
+import sys
+
+MEMORY_BYTES = 512 * 2**20
+
+if sys.platform == "win32":
+    import faulthandler
+
+    import psutil
+
+    STACK_BYTES = 255 * 2**20  # Python on Windows refuses 256 MiB
+    _CLOCK_SECONDS_PER_CPU_SECOND = 4  # Windows has no timer on CPU time, and the machine may be busy
+
+    def set_up() -> None:
+        """Windows leaves neither zombies nor core files."""
+
+    def limit_time(seconds: float) -> None:
+        """End the process after this much more CPU time, or never if it is 0."""
+        if seconds:
+            faulthandler.dump_traceback_later(seconds * _CLOCK_SECONDS_PER_CPU_SECOND, exit=True)
+        else:
+            faulthandler.cancel_dump_traceback_later()
+
+    def limit_memory() -> None:
+        """Here only the limit on time holds memory down."""
+
+    def peak_bytes() -> int:
+        return int(psutil.Process().memory_info().peak_wset)
+
+else:
+    import resource
+    import signal
+
+    STACK_BYTES = 512 * 2**20  # address space: only what is used becomes memory
+
+    def set_up() -> None:
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system then reaps this process's forks
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+    def limit_time(seconds: float) -> None:
+        """End the process after this much more CPU time, or never if it is 0."""
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+
+    def limit_memory() -> None:
+        """Allow `MEMORY_BYTES` more than the process has now. Only Linux enforces this."""
+        try:
+            with open("/proc/self/statm") as sizes:
+                wanted = int(sizes.read().split()[0]) * resource.getpagesize() + MEMORY_BYTES
+        except OSError:
+            return
+        _, hard = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard))
+
+    def peak_bytes() -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,81 @@
+"""A child process's loop: read a command, run it and reply. It ends when the host's end of the channel closes."""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+from typing import Any
+
+from logitsmith.processors.grammar.child import resources
+from logitsmith.processors.grammar.child.channel import Channel
+from logitsmith.processors.grammar.child.matchers import Matchers
+
+
+def main() -> None:
+    channel = Channel(os.dup(0), os.dup(1))
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for standard in (0, 1, 2):  # Rust prints its panics, which are already in the replies
+        os.dup2(nowhere, standard)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the host's to handle
+    resources.set_up()
+    # llguidance's compiler recurses once for each rule or `$ref` that leads on to another.
+    threading.stack_size(resources.STACK_BYTES)
+    threading.Thread(target=_serve_until_closed, args=[channel]).start()
+
+
+def _serve_until_closed(channel: Channel) -> None:
+    try:
+        _serve(channel)
+    finally:
+        os._exit(0)
+
+
+def _serve(channel: Channel) -> None:
+    matchers = Matchers()
+    channel.send(os.getpid())
+    while True:
+        command, seconds, *arguments = channel.receive()
+        resources.limit_time(seconds)
+        if command == "fork":
+            if forked := _fork(channel):
+                channel = forked
+                matchers.start_measuring()
+                channel.send(os.getpid())
+        elif command == "masks":
+            for reply in matchers.masks(*arguments):
+                channel.send(reply)
+        else:
+            channel.send(_outcome(getattr(matchers, command), arguments))
+        resources.limit_time(0)
+
+
+def _outcome(method: Any, arguments: list[Any]) -> Any:
+    """The result, or a ValueError for the host to raise."""
+    try:
+        return method(*arguments)
+    except MemoryError:
+        raise
+    except ValueError as error:
+        return ValueError(str(error))
+    except BaseException as error:  # a Rust panic is not an Exception
+        return ValueError(f"{type(error).__name__}: {error}")
+
+
+def _fork(channel: Channel) -> Channel | None:
+    """Copy this process, and send the host a channel to the copy. Returns the copy's end of it, in the copy."""
+    assert sys.platform != "win32"
+    hosts_end, own_end = socket.socketpair()
+    with hosts_end, own_end:
+        gc.freeze()  # a collection would write to every object, and so copy the pages that the two share
+        try:
+            is_copy = os.fork() == 0
+        except OSError:  # no room for a process: the host finds the new channel closed
+            is_copy = False
+        if not is_copy:
+            channel.send_socket(hosts_end)
+            return None
+        channel.close()
+        descriptor = own_end.detach()
+    return Channel(descriptor, descriptor)

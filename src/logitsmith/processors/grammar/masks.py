@@ -1,0 +1,77 @@
+"""Gets a step's masks from the runners, which work side by side."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+
+from logitsmith.processors.grammar.child.resources import MEMORY_BYTES
+from logitsmith.processors.grammar.parser import Parser
+from logitsmith.processors.grammar.process import Ended
+from logitsmith.processors.grammar.runner import Runner
+
+
+def compute_masks(parsers: Iterable[Parser]) -> None:
+    """Leave each parser with its next mask, or with the cause of its failure."""
+    waiting = [parser for parser in parsers if parser.needs_mask]
+    for budget, rows in Counter(parser.budget for parser in waiting).items():
+        budget.begin_step(rows)
+    suspects: set[Parser] = set()
+    while waiting:  # once, unless a process ends
+        _ask_runners(waiting, suspects)
+        for parser in waiting:
+            if parser.needs_mask and parser.budget.is_exhausted:
+                parser.overdraw()
+        waiting = [parser for parser in waiting if parser.needs_mask]
+
+
+def _ask_runners(parsers: list[Parser], suspects: set[Parser]) -> None:
+    groups: dict[Runner, deque[Parser]] = defaultdict(deque)
+    for parser in parsers:
+        groups[parser.runner].append(parser)
+    locked = []
+    try:
+        for runner, group in groups.items():
+            runner.process.lock.acquire()
+            locked.append(runner)
+            _send(runner, group, suspects)
+        for runner, group in groups.items():
+            _receive(runner, group, suspects)
+    finally:
+        for runner in locked:
+            if groups[runner]:  # replies that are still to come would be taken for those of the next step
+                runner.process.stop()
+            runner.process.lock.release()
+
+
+def _send(runner: Runner, group: deque[Parser], suspects: set[Parser]) -> None:
+    """If this fails, it empties the group."""
+    try:
+        runner.load({parser.grammar.id: parser.grammar.lark for parser in group})
+        runner.send([parser.job() for parser in group])
+    except Ended:
+        _suspect(group[0], suspects)
+        group.clear()
+    except ValueError as error:  # no process could be started
+        while group:
+            group.pop().fail(str(error))
+
+
+def _receive(runner: Runner, group: deque[Parser], suspects: set[Parser]) -> None:
+    """Take each parser out of the group as its reply comes."""
+    while group and not group[0].budget.is_exhausted:
+        parser = group[0]
+        try:
+            parser.take(runner.receive())
+        except Ended as ended:
+            if ended.was_timed_out(parser.time_limit):
+                parser.time_out()
+            else:
+                _suspect(parser, suspects)
+            return
+        group.popleft()
+
+
+def _suspect(parser: Parser, suspects: set[Parser]) -> None:
+    """The process ended on this parser's turn. Others may have filled its memory, so only a second time counts."""
+    if parser in suspects:
+        parser.fail(f"it needs over {MEMORY_BYTES >> 20} MiB of memory")
+    suspects.add(parser)

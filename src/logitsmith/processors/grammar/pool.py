@@ -1,0 +1,70 @@
+"""The child processes of one vocabulary."""
+
+import itertools
+import weakref
+from collections import deque
+from functools import partial
+
+from logitsmith.contracts import Vocabulary
+from logitsmith.contracts.vocabulary import _GuidanceSource, required_tokenizer
+from logitsmith.params.errors import Overloaded
+from logitsmith.processors.grammar.process import Process
+from logitsmith.processors.grammar.runner import Runner
+from logitsmith.processors.per_vocabulary import PerVocabulary, per_vocabulary
+
+MAX_SHARED_RUNNERS = 4
+MAX_SPARE_PROCESSES = 2
+MAX_LARGE_BYTES = 2**30  # of all the grammars that have a process of their own, cached or in use
+
+_interpreter = Process()  # has imported llguidance, for every vocabulary
+
+
+class Pool(PerVocabulary):
+    """Every process is a copy of one that has read the vocabulary, and does nothing else."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        import torch
+
+        required_tokenizer(vocabulary)
+        _interpreter.launch_for_copies()  # it starts up while the tokens are read
+        source = _GuidanceSource(vocabulary)
+        setup = ("read_vocabulary", 0, source.tokens, source.special_token_ids, source.eos_token_id)
+        self._origin = Process(_interpreter, setup)
+        self._spares: deque[Process] = deque(maxlen=MAX_SPARE_PROCESSES)
+        count = min(torch.get_num_threads(), MAX_SHARED_RUNNERS)
+        self._runners: dict[int, Runner] = {}
+        weakref.finalize(self, self._runners.clear)  # they refer to this table, and must not wait for a collection
+        self._turns = itertools.cycle(range(count))
+        self._large: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+    def take_spare(self) -> Process:
+        """A process that serves no sequence, in which to try a grammar."""
+        try:
+            return self._spares.pop()
+        except IndexError:
+            return Process(self._origin)
+
+    def put_back(self, process: Process) -> None:
+        self._spares.append(process)
+
+    def shared_runner(self) -> Runner:
+        index = next(self._turns)
+        new = Runner(Process(self._origin), on_full=partial(self._runners.pop, index, None))
+        return self._runners.setdefault(index, new)
+
+    def count_large(self, grammar: object, size: int) -> None:
+        """Count `size` bytes for as long as the grammar lives. The cache cannot free those that requests hold."""
+        if size + sum(self._large.copy().values()) > MAX_LARGE_BYTES:
+            raise Overloaded("other requests' grammars fill the memory for them; try again later")
+        self._large[grammar] = size
+
+
+pool_of = per_vocabulary(Pool)
+
+
+def preload(vocabulary: Vocabulary) -> None:
+    """Start the processes that the first grammar would wait for."""
+    pool = pool_of(vocabulary)
+    spare = pool.take_spare()
+    spare.start()
+    pool.put_back(spare)

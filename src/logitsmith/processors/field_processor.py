@@ -20,6 +20,6 @@ class GroupedProcessor(FieldProcessor):
     """A built-in whose `edit` is cheaper if the work of all its rows is first done together."""
 
     @classmethod
-    def before_edits(cls, processors: Sequence[Self]) -> None:
-        """Called once in a step, with the instances whose `edit` is about to run."""
+    def before_edits(cls, processors: Sequence[Self], batch_size: int) -> None:
+        """Called once in a step, with the instances whose `edit` is about to run and the number of all rows."""
         raise NotImplementedError

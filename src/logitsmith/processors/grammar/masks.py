@@ -1,7 +1,6 @@
 """Gets a step's masks from the runners, which work side by side."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
 
 from logitsmith.processors.grammar.child.resources import MEMORY_BYTES
 from logitsmith.processors.grammar.parser import Parser
@@ -9,11 +8,12 @@ from logitsmith.processors.grammar.process import Ended
 from logitsmith.processors.grammar.runner import Runner
 
 
-def compute_masks(parsers: Iterable[Parser]) -> None:
-    """Leave each parser with its next mask, or with the cause of its failure."""
+def compute_masks(parsers: list[Parser], batch_size: int) -> None:
+    """Leave each parser with its next mask, or with the cause of its failure. `batch_size` counts all a step's rows."""
     waiting = [parser for parser in parsers if parser.needs_mask]
+    owned = Counter(parser.budget for parser in parsers)
     for budget, rows in Counter(parser.budget for parser in waiting).items():
-        budget.begin_step(rows)
+        budget.begin_step(rows, has_neighbours=owned[budget] < batch_size)
     suspects: set[Parser] = set()
     while waiting:  # once, unless a process ends
         _ask_runners(waiting, suspects)

@@ -107,7 +107,7 @@ class Parser:
         self._failure = self._failure or cause
 
     def overdraw(self) -> None:
-        self.fail(f"it is too slow: its tokens keep taking over {self.budget.allowance * 1000:.0f} ms each")
+        self.fail(f"it is too slow: its tokens keep taking over {self.budget.row_allowance * 1000:.1f} ms each")
 
     def _charge(self, seconds: float) -> None:
         self._seconds += seconds

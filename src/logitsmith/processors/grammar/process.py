@@ -1,7 +1,7 @@
 """The host's handle on a child process that runs llguidance.
 
-llguidance's work cannot be interrupted, its memory cannot be seen from Python, and a stack overflow in it is fatal. In a
-process of its own it can be limited, measured and killed.
+llguidance's work cannot be interrupted, its memory cannot be seen from Python, and a stack overflow in it is fatal. In
+a process of its own it can be limited, measured and killed.
 """
 
 import contextlib

@@ -69,7 +69,7 @@ class Structured(GroupedProcessor):
 
     def _allowed_in_answer(self) -> bitmask.Mask:
         if self.parser.needs_mask:  # `before_edits` has not run, as when a step is explained
-            compute_masks([self.parser])
+            compute_masks([self.parser], 1)
         return self.parser.allowed()
 
     def accept(self, token_id: int) -> None:
@@ -89,5 +89,5 @@ class Structured(GroupedProcessor):
         del self._progress[len(self._progress) - (count - answered) :]
 
     @classmethod
-    def before_edits(cls, processors: Sequence[Self]) -> None:
-        compute_masks([processor.parser for processor in processors])
+    def before_edits(cls, processors: Sequence[Self], batch_size: int) -> None:
+        compute_masks([processor.parser for processor in processors], batch_size)

@@ -21,7 +21,7 @@ from logitsmith.sampler.sequence import Sequence
 def collect_edits(logits: torch.Tensor, inputs: StepInputs) -> None:
     sequences, slots = inputs.layout.owners, inputs.rows.slots.tolist()
     rows = [row for row in inputs.layout.sparse_rows if slots[row] != NONE]
-    _call_before_edits([sequences[row] for row in rows if sequences[row].plan.has_grouped_processor])
+    _call_before_edits([sequences[row] for row in rows if sequences[row].plan.has_grouped_processor], len(slots))
     edits = StepEdits(logits.shape[1])
     inputs.edits = dict.fromkeys(rows, edits)
     for row in rows:
@@ -39,7 +39,7 @@ def collect_edits(logits: torch.Tensor, inputs: StepInputs) -> None:
     _store_masks(logits, inputs, edits)
 
 
-def _call_before_edits(sequences: list[Sequence]) -> None:
+def _call_before_edits(sequences: list[Sequence], batch_size: int) -> None:
     groups: dict[type[GroupedProcessor], list[Any]] = defaultdict(list)
     for sequence in sequences:
         for instance in sequence.sparse:
@@ -47,7 +47,7 @@ def _call_before_edits(sequences: list[Sequence]) -> None:
                 groups[instance.cls].append(instance.processor)
     for cls, processors in groups.items():
         try:
-            cls.before_edits(processors)
+            cls.before_edits(processors, batch_size)
         except Exception:  # the call only saves time: each `edit` now does its own work, and fails alone
             logger.debug("%s could not edit rows together", cls.name, exc_info=True)
 

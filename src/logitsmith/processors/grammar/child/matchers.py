@@ -13,8 +13,9 @@ from logitsmith.processors.grammar.child.messages import Compilation, MaskJob, M
 from logitsmith.processors.grammar.child.walk import Walk
 from logitsmith.processors.grammar.source import lark_source, reason
 
-# The copies of a matcher share one lexer, and a lexer that runs out of fuel or states breaks them all for good. So those
-# limits are lifted, and the process's own limits take their place. A row of the parser's table belongs to one matcher.
+# The copies of a matcher share one lexer, and a lexer that runs out of fuel or states breaks them all for good. So the
+# limits on a step are lifted, and the process's own take their place. The limit on a row fails only one matcher; an
+# object needs 4 items for each optional property, and past this many its tokens would overdraw their time anyway.
 _LIMITS = llguidance.LLParserLimits(
     step_lexer_fuel=2**50, max_lexer_states=2**30, step_max_items=2**30, max_items_in_row=2500, verbose_errors=False
 )

@@ -81,7 +81,7 @@ def abandoned(heavy: Heavy, number: int) -> None:
     """A schema of 29,000 optional properties every 5 s, from a client that hangs up"""
     letters = string.ascii_letters
     names = [first + second + third for first in letters for second in letters for third in letters]
-    with heavy.send(**_json({"type": "object", "properties": dict.fromkeys(names[number:][:29_000], {})})):
+    with heavy.send(**_json({"type": "object", "properties": {name: {} for name in names[number:][:29_000]}})):
         time.sleep(1)
     heavy.outcomes["hung up"] += 1
     time.sleep(4)

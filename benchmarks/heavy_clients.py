@@ -27,18 +27,20 @@ class Heavy:
     """Sends completions, and counts how they end."""
 
     def __init__(self, client: Client) -> None:
-        self.outcomes: Counter[str] = Counter()
+        self.outcomes: list[list[str]] = []  # for each request, how far it has come
         self._client = client
 
     def ask(self, path: str = "/v1/completions", **fields: Any) -> None:
         """Send a request, and read all of its reply."""
+        self.outcomes.append(outcome := ["waiting"])
         try:
             with self.send(path, **fields) as connection, connection.getresponse() as response:
-                self.outcomes[str(response.status)] += 1
+                outcome[0] = "being read"
                 while response.read(2**20):
                     pass
+                outcome[0] = str(response.status)
         except (OSError, http.client.HTTPException):
-            self.outcomes["cut off"] += 1
+            outcome[0] = "cut off"
 
     def ask_together(self, bodies: list[dict[str, Any]]) -> None:
         with ThreadPoolExecutor(len(bodies)) as pool:
@@ -67,7 +69,7 @@ def unread(heavy: Heavy, number: int) -> None:
     with contextlib.ExitStack() as connections:
         for _ in range(80):
             connections.enter_context(heavy.send(n=16, max_tokens=256, logprobs=1024, ignore_eos=True, stream=True))
-            heavy.outcomes["left unread"] += 1
+            heavy.outcomes.append(["left unread"])
             time.sleep(0.1)
         threading.Event().wait()
 
@@ -83,7 +85,7 @@ def abandoned(heavy: Heavy, number: int) -> None:
     names = [first + second + third for first in letters for second in letters for third in letters]
     with heavy.send(**_json({"type": "object", "properties": {name: {} for name in names[number:][:29_000]}})):
         time.sleep(1)
-    heavy.outcomes["hung up"] += 1
+    heavy.outcomes.append(["hung up"])
     time.sleep(4)
 
 
@@ -181,7 +183,7 @@ def main(address: str, seconds: str, *names: str) -> None:
     for name in names:
         threading.Thread(target=repeat, args=[CLIENTS[name]], daemon=True).start()
     time.sleep(float(seconds))
-    print(json.dumps(dict(sorted(heavy.outcomes.items()))), flush=True)
+    print(json.dumps(Counter(sorted(outcome for (outcome,) in heavy.outcomes))), flush=True)
     os._exit(0)  # an ordinary exit would wait for the pools' threads
 
 

@@ -1,8 +1,10 @@
 """A real `logitsmith serve` process on a loopback port, and what tests ask of it."""
 
+import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -39,6 +41,21 @@ def events(lines):
     *data, last = [line for line in lines if line]
     assert last == "data: [DONE]"
     return [strict_json(line.removeprefix("data: ")) for line in data]
+
+
+def slow(release):
+    """Fields for 250 tokens, which take a minute until the file `release` exists."""
+    return {"processors": {"slow": {"until": str(release)}}, "max_tokens": 250, "ignore_eos": True}
+
+
+@contextlib.contextmanager
+def sent(server, unsent=0, **fields):
+    """The socket of a request that is sent but for some last bytes. Its client hangs up at the end of the block."""
+    body = json.dumps({"prompt": "hi", **fields})
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {server.api_key}\r\n"
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=120) as connection:
+        connection.sendall(f"{head}Content-Length: {len(body) + unsent}\r\n\r\n{body}".encode())
+        yield connection
 
 
 class LiveServer:

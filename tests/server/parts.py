@@ -10,6 +10,8 @@ import torch
 
 from logitsmith import Processor
 from logitsmith.engine.model.loading import Model
+from logitsmith.params.errors import Overloaded
+from logitsmith.params.turns import give_way
 
 
 class Slow(Processor):
@@ -61,6 +63,49 @@ class Break(Processor):
             raise torch.OutOfMemoryError("planted")
 
         Model.logits = broken
+
+
+class Busy(Processor):
+    """Its preparation is refused for the load of others."""
+
+    name = "busy"
+
+    @classmethod
+    def prepare(cls, config, vocabulary):
+        raise Overloaded("too much is being prepared", "processors")
+
+    def edit(self, history, edits):
+        pass
+
+
+class Endless(Processor):
+    """Its preparation, or the check of its config, makes the file `began` and gives way until it is ended."""
+
+    name = "endless"
+
+    class Config(pydantic.BaseModel):
+        folder: str
+        in_check: bool = False
+
+        @pydantic.model_validator(mode="after")
+        def check(self):
+            return _until_ended(self.folder) if self.in_check else self
+
+    @classmethod
+    def prepare(cls, config, vocabulary):
+        _until_ended(config.folder)
+
+    def edit(self, history, edits):
+        pass
+
+
+def _until_ended(folder):
+    Path(folder, "began").touch()
+    try:
+        while True:
+            give_way()
+    finally:
+        Path(folder, "ended").touch()
 
 
 class Tree(pydantic.BaseModel):

@@ -1,7 +1,5 @@
 """Queueing, cancelling, draining and dying."""
 
-import contextlib
-import json
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -11,23 +9,8 @@ import openai
 import pytest
 
 from logitsmith.cli import main
-from tests.server.live import KEY, events, until
+from tests.server.live import KEY, events, sent, slow, until
 from tests.server.replies import only, saying
-
-
-def slow(release):
-    """Fields for 250 tokens, which take a minute until the file `release` exists."""
-    return {"processors": {"slow": {"until": str(release)}}, "max_tokens": 250, "ignore_eos": True}
-
-
-@contextlib.contextmanager
-def sent(server, **fields):
-    """A request whose client reads nothing, and hangs up at the end of the block."""
-    body = json.dumps({"prompt": "hi", **fields})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {server.api_key}\r\n"
-    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
-        connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-        yield
 
 
 def streamed(server, **fields):

@@ -22,7 +22,7 @@ class Request:
     max_tokens: int  # of the whole output, within the context
     ready: Future[Any]  # the sampler's slow preparation; cancelling it ends work that no other request waits for
     group: Hashable = None  # groups share the batch fairly; within one, requests run in order
-    is_slow: bool = False  # each of its rows takes as long as a step, so only a few are in any one
+    is_slow: bool = False  # each of its rows takes as long as a step, so a step has only one such row
 
 
 @dataclass(slots=True)

@@ -7,8 +7,6 @@ from typing import NamedTuple
 from logitsmith.engine.generation import Generation
 from logitsmith.engine.model.cache import BLOCK, KVCache
 
-SLOW_ROWS = 2  # in one step
-
 
 class Chunk(NamedTuple):
     """The positions of one sequence that a step feeds to the model."""
@@ -63,7 +61,7 @@ class Scheduler:
         At most `scored_tokens` of those are read for `prompt_logprobs`, which needs their logits too.
         """
         followers = self._followers()
-        readers = self._with_few_slow([generation for generation in self.running if generation not in followers])
+        readers = self._with_one_slow([generation for generation in self.running if generation not in followers])
         prefills = [generation for generation in readers if generation.uncached > 1]
         counts = self._prefill_counts(prefills, scored_tokens)
         return [Chunk(each, each.cached, each.cached + count) for each in readers if (count := counts.get(each, 1))]
@@ -124,11 +122,12 @@ class Scheduler:
         self._queues.move_to_end(victim.request.group, last=False)
         return victim
 
-    def _with_few_slow(self, generations: list[Generation]) -> list[Generation]:
-        """Slow sequences take turns: those that have sat out the most steps go first."""
-        slow = sorted((each for each in generations if each.request.is_slow), key=lambda each: -each.skipped_steps)
-        for position, generation in enumerate(slow):
-            generation.skipped_steps = 0 if position < SLOW_ROWS else generation.skipped_steps + 1
+    def _with_one_slow(self, generations: list[Generation]) -> list[Generation]:
+        """Slow sequences take turns: only the one that has sat out the most steps runs."""
+        if slow := [generation for generation in generations if generation.request.is_slow]:
+            for generation in slow:
+                generation.skipped_steps += 1
+            max(slow, key=lambda generation: generation.skipped_steps).skipped_steps = 0
         return [generation for generation in generations if not generation.skipped_steps]
 
     def _prefill_counts(self, prefills: list[Generation], scored_tokens: int) -> dict[Generation, int]:

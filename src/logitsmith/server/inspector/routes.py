@@ -18,7 +18,7 @@ from logitsmith.server.openai.protocol import Body, ChatRequest, CompletionReque
 from logitsmith.server.openai.replies import Json, Reply
 from logitsmith.server.runtime.service import Service
 
-MAX_CHOICES = 8  # explaining is slow, and the engine does it for only a few rows in each step
+MAX_CHOICES = 8  # explaining is slow, and the engine does it for only one row in each step
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _POLICY = (

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+import traceback
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -51,6 +52,7 @@ class Handler:
             return await self._whole(reply, stream)
         except (ApiError, InvalidRequest) as error:
             failure = self._reworded(error)
+            _clear_frames(error)
             self._end(failure)
             return transport.error_response(failure)
         except BaseException:
@@ -140,6 +142,13 @@ class Handler:
         error = ApiError.from_refusal(error) if isinstance(error, InvalidRequest) else error
         message, param = self._body.reworded(str(error), error.param) if self._body else (str(error), error.param)
         return ApiError(error.status, message, param, error.code)
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """A traceback can keep a huge body in a cycle. Python collects by count, not by size, so those would pile up."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _token_entries(reply: Reply) -> int:

@@ -1,13 +1,10 @@
 """Counts the memory that requests hold, from the first byte of a body until the reply is written."""
 
-import asyncio
-import gc
 from collections.abc import Callable
 
 from logitsmith.server.openai.errors import ApiError, overloaded
 
 FREE_BYTES = 128 * 1024  # of each request are not counted, so a small request is never refused for memory
-_COLLECT_AFTER_SECONDS = 0.5  # so that requests which end together share one collection
 
 
 class Account:
@@ -47,7 +44,6 @@ class Memory:
         self.limit = limit
         self.used = 0
         self._sizes: dict[Account, int] = {}  # of the open accounts, as counted in `used`
-        self._uncollected = 0
 
     def open(self, evict: Callable[[ApiError], None]) -> Account:
         self._sizes[account := Account(self, evict)] = 0
@@ -76,17 +72,7 @@ class Memory:
             victim.evict(ApiError(503, message, code="overloaded"))
 
     def release(self, account: Account) -> None:
-        size = self._sizes.pop(account, 0)
-        self.used -= size
-        # An exception's traceback can keep a request's data in a cycle. Python collects by the number of objects, not
-        # by their size, so a few huge ones could pile up.
-        if self._uncollected <= self.limit // 8 < self._uncollected + size:
-            asyncio.get_running_loop().call_later(_COLLECT_AFTER_SECONDS, self._collect)
-        self._uncollected += size
-
-    def _collect(self) -> None:
-        self._uncollected = 0
-        gc.collect()
+        self.used -= self._sizes.pop(account, 0)
 
     def _count(self, account: Account) -> None:
         size = account.size

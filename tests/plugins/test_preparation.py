@@ -6,13 +6,17 @@ from concurrent.futures import wait
 import numpy as np
 import pydantic
 import pytest
+import torch
 
-from logitsmith import InvalidRequest, Processor
+from logitsmith import ByteTokenizer, InvalidRequest, Processor, Sampler
 from logitsmith.params import limits
-from logitsmith.sampler.admission import preparation
+from logitsmith.params.errors import Overloaded
+from logitsmith.params.turns import give_way
+from logitsmith.sampler.admission import lanes, preparation
 from tests.plugins.parts import GREEDY, loaded, tokens
 
 PATIENCE = 30  # seconds; never reached by a test that passes
+LARGE = "x" * lanes.SMALL_BYTES
 
 
 def asking(key, **config):
@@ -30,6 +34,7 @@ def slow():
         class Config(pydantic.BaseModel):
             key: int
             size: int = 0
+            padding: str = ""
             secret: pydantic.SecretStr | None = None
 
         @classmethod
@@ -82,22 +87,115 @@ def test_configs_that_differ_only_in_a_secret_share_nothing(slow):
     assert slow.calls == [1, 1]
 
 
-def test_the_pool_and_its_queue_are_bounded(slow, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_QUEUE", 5)
+def test_a_lane_and_its_queue_are_bounded_and_a_full_one_blames_no_field(slow, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_QUEUE", 3)
     sampler = loaded([slow])
-    *futures, extra = [sampler.prepare(asking(100 + number)) for number in range(6)]
-    assert all(slow.started.acquire(timeout=PATIENCE) for _ in range(preparation.WORKERS))
-    assert "5 preparations are waiting already" in str(extra.exception(0))
+    *futures, extra = [sampler.prepare(asking(100 + number, padding=LARGE)) for number in range(lanes.WORKERS + 4)]
+    assert all(slow.started.acquire(timeout=PATIENCE) for _ in range(lanes.WORKERS))
+    refusal = extra.exception(0)
+    assert isinstance(refusal, Overloaded) and refusal.field is None and "3 are waiting already" in str(refusal)
+    prepare_in_turn(sampler, asking(1))
+    assert len(slow.calls) == lanes.WORKERS + 1
     slow.gate.set()
-    assert [future.result(PATIENCE) for future in futures] == [None] * 5
-    assert len(slow.threads) == preparation.WORKERS
+    assert {future.result(PATIENCE) for future in futures} == {None}
+
+
+def test_eight_hung_preparations_hold_up_no_other(slow, monkeypatch):
+    monkeypatch.setattr(lanes, "QUICK_SECONDS", 0.01)
+    sampler = loaded([slow])
+    hung = [sampler.prepare(asking(100 + number)) for number in range(8)]
+    assert all(slow.started.acquire(timeout=PATIENCE) for _ in hung)
+    prepare_in_turn(sampler, GREEDY.replace(dry_multiplier=1), GREEDY.replace(no_repeat_ngram_size=2), asking(1))
+    assert not slow.gate.is_set() and len(slow.calls) == 9
+
+
+def test_a_request_that_spent_its_time_waiting_is_refused_as_overload(slow):
+    sampler = loaded([slow])
+    for number in range(lanes.WORKERS):
+        sampler.prepare(asking(100 + number, padding=LARGE))
+    sampler._admission.preparer._seconds = 0.05
+    with pytest.raises(Overloaded, match="too many requests are preparing slow"):
+        sampler.add("a", asking(1, padding=LARGE))
+
+
+def test_waiting_work_that_nobody_wants_is_never_begun(slow):
+    sampler, params = loaded([slow]), asking(1, padding=LARGE)
+    running = [sampler.prepare(asking(100 + number, padding=LARGE)) for number in range(lanes.WORKERS)]
+    assert all(future.cancel() for future in [sampler.prepare(params), sampler.prepare(params)])
+    slow.gate.set()
+    prepare_in_turn(sampler, asking(2, padding=LARGE))
+    assert not wait(running, PATIENCE).not_done and 1 not in slow.calls
+    sampler.add("a", params)
+    assert tokens(sampler, "a") == [1]
+
+
+def test_work_goes_on_while_any_caller_with_the_same_parameters_waits(slow):
+    sampler, params = loaded([slow]), asking(101)
+    first, second = sampler.prepare(params), sampler.prepare(params)
+    first.cancel()
+    slow.gate.set()
+    assert second.result(PATIENCE) is None and slow.calls == [101]
+
+
+def test_work_that_cannot_be_ended_serves_a_caller_who_comes_back(slow):
+    sampler = loaded([slow])
+    sampler.prepare(asking(101)).cancel()
+    again = sampler.prepare(asking(101))
+    slow.gate.set()
+    assert again.result(PATIENCE) is None and slow.calls == [101]
+
+
+def test_running_work_that_nobody_wants_ends_where_it_gives_way():
+    started, ended = threading.Event(), threading.Event()
+
+    class Endless(Processor):
+        name = "endless"
+
+        @classmethod
+        def prepare(cls, config, vocabulary):
+            started.set()
+            try:
+                while True:
+                    give_way()
+            finally:
+                ended.set()
+
+    sampler = loaded([Endless])
+    sampler._admission.preparer._seconds = 2 * PATIENCE
+    future = sampler.prepare(GREEDY.replace(processors={"endless": {}}))
+    assert started.wait(PATIENCE) and future.cancel() and ended.wait(PATIENCE)
+
+
+def test_many_bad_words_are_spelled_off_the_callers_thread_and_hold_up_no_other():
+    gate, caller = threading.Event(), threading.get_ident()
+
+    def encode(text):
+        assert len(text) < 100 or (threading.get_ident() != caller and gate.wait(PATIENCE))
+        return [ord(text[-2]), ord(text[-1])]
+
+    sampler = Sampler(128, tokenizer=ByteTokenizer([bytes([byte]) for byte in range(128)], encode=encode))
+    heavy = [GREEDY.replace(bad_words=[f"{number:0100}" for number in range(4096)]) for _ in range(6)]
+    first, *others = map(sampler.prepare, heavy)
+    prepare_in_turn(sampler, GREEDY, GREEDY.replace(bad_words=["ab"]), GREEDY.replace(dry_multiplier=1))
+    assert not first.done() and all(future.cancel() for future in others)
+    gate.set()
+    first.result(PATIENCE)
+    sampler.add("a", heavy[0], output_ids=b"4")
+    banned = sampler.probabilities(torch.arange(128.0).eq(ord("2")).float()[None], ["a"])[0, ord("2")]
+    assert banned == 0
+
+
+def test_a_refusal_of_many_bad_words_comes_through_the_future():
+    future = Sampler(8).prepare(GREEDY.replace(bad_words=["word" * 25] * 4096))
+    with pytest.raises(InvalidRequest, match="^bad_words: needs a tokenizer"):
+        future.result(PATIENCE)
 
 
 def test_a_request_fails_at_the_deadline_and_stuck_workers_are_replaced(slow):
     sampler = loaded([slow])
     preparer = sampler._admission.preparer
     preparer._seconds = 0.3
-    stuck = [sampler.prepare(asking(100 + number)) for number in range(preparation.WORKERS)]
+    stuck = [sampler.prepare(asking(100 + number)) for number in range(lanes.WORKERS)]
     for future in stuck:
         with pytest.raises(InvalidRequest, match=r"processors\.slow: preparation took longer than the limit of 0\.3 s"):
             future.result(PATIENCE)
@@ -111,9 +209,9 @@ def test_a_request_fails_at_the_deadline_and_stuck_workers_are_replaced(slow):
 def test_work_that_never_ends_cannot_take_unbounded_threads(slow):
     sampler = loaded([slow])
     sampler._admission.preparer._seconds = 0.02
-    for number in range(preparation.MAX_THREADS + 6):
+    for number in range(lanes.MAX_THREADS + 6):
         assert wait([sampler.prepare(asking(100 + number))], PATIENCE).done
-    assert len(slow.calls) <= preparation.MAX_THREADS
+    assert len(slow.calls) <= lanes.MAX_THREADS
 
 
 def test_a_failure_is_a_refusal_and_is_not_cached(slow):
@@ -126,10 +224,10 @@ def test_a_failure_is_a_refusal_and_is_not_cached(slow):
 
 def test_refused_parameters_are_not_kept_alive(slow, monkeypatch):
     workers = []
-    monkeypatch.setattr(preparation, "_spawn", lambda work: workers.append(work))
+    monkeypatch.setattr(lanes, "_spawn", lambda work: workers.append(work))
     sampler, params = loaded([slow]), asking(-1)
     future = sampler.prepare(params)
-    workers[0]()
+    workers.pop(0)()
 
     def refused(params):
         with pytest.raises(InvalidRequest):

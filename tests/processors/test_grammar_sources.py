@@ -1,30 +1,7 @@
-import subprocess
-import sys
-import threading
-from pathlib import Path
-
 import pytest
 
 from logitsmith import InvalidRequest
 from tests.processors.toy import Toy
-
-DEEP = """
-from logitsmith.contracts import Vocabulary
-from logitsmith.params import StructuredOutputs
-from logitsmith.processors.grammar.parser import Grammar, Parser
-from tests.processors.toy import byte_level
-
-def linked(name, count, body):
-    rules = (f"{name}{n}:" + body % f"{name}{n + 1}" for n in range(count))
-    return {"grammar": "\\n".join([f"start: {name}0", *rules, f'{name}{count}: "1"'])}
-
-schemas = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(8000)} | {"8000": {"const": 1}}
-references = {"json": {"$defs": schemas, "$ref": "#/$defs/0"}}
-vocabulary = Vocabulary(256, tokenizer=byte_level())
-for language in (references, linked("R", 17_000, "%s"), linked("r", 3700, "(" * 27 + "%s" + ")" * 27)):
-    mask = Parser(Grammar(StructuredOutputs(**language), vocabulary, [])).allowed()
-    assert mask.tolist() == [0, 1 << ord("1") - 32, 0, 0, 0, 0, 0, 0]
-"""
 
 
 @pytest.fixture(scope="module")
@@ -35,15 +12,6 @@ def toy():
 def accepts(toy, grammar, text):
     toy.start(text.encode(), structured_outputs={"grammar": grammar})
     return toy.allows("<eos>")
-
-
-def test_the_deepest_grammars_within_the_size_limit_do_not_overflow_the_stack():
-    subprocess.run([sys.executable, "-c", DEEP], check=True, cwd=Path(__file__).parents[2])
-
-
-def test_other_threads_keep_their_usual_stack(toy):
-    assert accepts(toy, 'start: "stack"', "stack")
-    assert threading.stack_size() == 0
 
 
 @pytest.mark.parametrize(

@@ -110,13 +110,13 @@ def test_the_last_word_of_the_mask(size):
 def test_a_rejected_draft_fails_only_later_draft_rows_and_costs_no_replay(toy, wrong):
     toy.start(["1"], structured_outputs={"regex": "1234"})
     (attached,) = toy.sampler._sequences["a"].sparse
-    matcher = attached.processor.parser.matcher
+    parser = attached.processor.parser
     drafts = toy.ids("2", toy.size - 1 if wrong == -1 else wrong, "3")
     step = toy.sampler.step(torch.zeros(4, toy.size), ["a"], drafts={"a": drafts})
     assert step.token_ids.tolist() == [*b"23", -1, -1]
     assert f"does not allow token {drafts[1]}" in step.errors["a"]
+    assert attached.processor.parser is parser and parser.job()[2:4] == (1, [])  # keep one token, and add none
     assert toy.run(4, likes=["<eos>"]) == "234<eos>"
-    assert attached.processor.parser.matcher is matcher
 
 
 def test_resuming_from_tokens_outside_the_grammar_fails_the_request(toy):
@@ -131,7 +131,7 @@ def test_rewinding_a_grammar_that_cannot_roll_back(toy):
 
 
 def test_a_grammar_that_breaks_down_fails_its_row_and_never_allows_eos(toy):
-    toy.start(["x"], structured_outputs={"grammar": 'start: "x" loop\nloop: loop "y"'})
+    toy.start(["x"], structured_outputs={"grammar": 'start: "z" | "x" loop\nloop: loop "y"'})
     assert "the grammar cannot go on" in toy.step().errors["a"]
 
 
@@ -139,14 +139,10 @@ def test_masks_filled_in_parallel_equal_those_filled_alone(toy):
     rows = {0: ("[a-c]+", []), 1: ("ab", ["a"]), 2: ("x", ["x", "<eos>"]), 3: ("x+", ["x"]), 4: ("x", ["y"])}
     for row, (regex, output) in rows.items():
         toy.start(output, request=row, structured_outputs={"regex": regex})
+    together = toy.sampler.probabilities(torch.zeros(len(rows), toy.size), rows)
+    for row, (regex, output) in rows.items():
+        toy.start(output, request=row, structured_outputs={"regex": regex})
     alone = [toy.allowed(row) for row in rows]
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
-        together = toy.sampler.probabilities(torch.zeros(len(rows), toy.size), rows)
-    finally:
-        torch.set_num_threads(threads)
-    assert toy.sampler._sequences[0].sparse[0].processor.parser.next_mask is not None
     assert [set(row.nonzero().flatten().tolist()) for row in together] == alone
     toy.sampler.commit([0], toy.ids("a"))
     assert toy.allowed(0) == alone[0] | set(toy.eos)

@@ -47,7 +47,8 @@ class Grammar:
         self._own_process: Process | None = None
         self._runner: weakref.ref[Runner] | None = None  # its sequences keep it alive
 
-        process = self._pool.take_spare()
+        # A slow grammar is refused if its process ends, so it gets one that nothing can have happened to.
+        process = self._pool.new_process() if current_work().is_slow else self._pool.take_spare()
         (self.lark, self.first_mask, seconds), growth = self._try(language, process)
         self.nbytes = sys.getsizeof(self.lark) + 3 * len(self.first_mask) + 2 * sys.getsizeof(self.endings)
         if seconds <= SMALL_SECONDS and growth <= SMALL_BYTES:

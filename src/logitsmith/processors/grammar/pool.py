@@ -42,14 +42,17 @@ class Pool(PerVocabulary):
         try:
             return self._spares.pop()
         except IndexError:
-            return Process(self._origin)
+            return self.new_process()
+
+    def new_process(self) -> Process:
+        return Process(self._origin)
 
     def put_back(self, process: Process) -> None:
         self._spares.append(process)
 
     def shared_runner(self) -> Runner:
         index = next(self._turns)
-        new = Runner(Process(self._origin), on_full=partial(self._runners.pop, index, None))
+        new = Runner(self.new_process(), on_full=partial(self._runners.pop, index, None))
         return self._runners.setdefault(index, new)
 
     def count_large(self, grammar: object, size: int) -> None:

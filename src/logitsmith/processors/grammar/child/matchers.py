@@ -92,7 +92,8 @@ class Matchers:
             held += tokens[: matcher.try_consume_tokens(tokens)] if tokens else ()
             mask = matcher.compute_bitmask() if len(held) == kept + len(tokens) else b""
             error = matcher.get_error()
-            yield len(held), mask, error and reason(error), time.process_time() - began, self._growth()
+            growth = self._growth() if sequence == jobs[-1][0] else 0
+            yield len(held), mask, error and reason(error), time.process_time() - began, growth
             if error and self._has_broken(grammar):
                 raise SystemExit
 

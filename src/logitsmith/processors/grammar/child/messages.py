@@ -6,7 +6,7 @@ from typing import NamedTuple
 MaskJob = tuple[int, int, int, list[int], float]
 
 # How many tokens the matcher holds, which is fewer than asked if one did not fit; the next mask if all did; the
-# matcher's error, if any; the CPU seconds spent; and the bytes that the process has grown by.
+# matcher's error, if any; the CPU seconds spent; and, in a step's last reply, the bytes that the process has grown by.
 MaskReply = tuple[int, bytes, str, float, int]
 
 

@@ -15,10 +15,13 @@ if sys.platform == "win32":
     def set_up() -> None:
         """Windows leaves neither zombies nor core files."""
 
+    def wait_for_forks() -> None:
+        """Windows has none."""
+
     def limit_time(seconds: float) -> None:
         """End the process after this much more CPU time, or never if it is 0."""
         if seconds:
-            faulthandler.dump_traceback_later(seconds * _CLOCK_SECONDS_PER_CPU_SECOND, exit=True)
+            faulthandler.dump_traceback_later(seconds * _CLOCK_SECONDS_PER_CPU_SECOND, exit=True, file=2)
         else:
             faulthandler.cancel_dump_traceback_later()
 
@@ -29,6 +32,8 @@ if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
 
 else:
+    import contextlib
+    import os
     import resource
     import signal
 
@@ -39,6 +44,11 @@ else:
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+    def wait_for_forks() -> None:
+        """Orphans would pass to process 1, which in a container may be the host, and stay there as zombies."""
+        with contextlib.suppress(ChildProcessError):  # which ends the wait, since they are reaped by the system
+            os.wait()
 
     def limit_time(seconds: float) -> None:
         """End the process after this much more CPU time, or never if it is 0."""

@@ -26,29 +26,34 @@ def main() -> None:
 
 
 def _serve_until_closed(channel: Channel) -> None:
+    matchers = Matchers()
     try:
-        _serve(channel)
+        channel.send(os.getpid())
+        while True:
+            if forked := _serve_one(channel, matchers):
+                channel = forked
+                matchers.start_measuring()
+                channel.send(os.getpid())
+    except BaseException:  # the host takes the closed channel as the report
+        channel.close()
+        resources.wait_for_forks()
     finally:
         os._exit(0)
 
 
-def _serve(channel: Channel) -> None:
-    matchers = Matchers()
-    channel.send(os.getpid())
-    while True:
-        command, seconds, *arguments = channel.receive()
-        resources.limit_time(seconds)
-        if command == "fork":
-            if forked := _fork(channel):
-                channel = forked
-                matchers.start_measuring()
-                channel.send(os.getpid())
-        elif command == "masks":
-            for reply in matchers.masks(*arguments):
-                channel.send(reply)
-        else:
-            channel.send(_outcome(getattr(matchers, command), arguments))
-        resources.limit_time(0)
+def _serve_one(channel: Channel, matchers: Matchers) -> Channel | None:
+    """Run one command. In a process that it has just made, return that process's channel."""
+    command, seconds, *arguments = channel.receive()
+    if command == "fork":
+        return _fork(channel)
+    resources.limit_time(seconds)
+    if command == "masks":
+        for reply in matchers.masks(*arguments):
+            channel.send(reply)
+    else:
+        channel.send(_outcome(getattr(matchers, command), arguments))
+    resources.limit_time(0)
+    return None
 
 
 def _outcome(method: Any, arguments: list[Any]) -> Any:

@@ -1,6 +1,7 @@
 """Follows a new grammar a short way, to refuse one that would be admitted only to fail."""
 
 import time
+from functools import cached_property
 
 from llguidance import LLMatcher
 
@@ -19,10 +20,12 @@ class Walk:
         byte_tokens = {data[0]: token for token, data in enumerate(tokens) if len(data) == 1 and token not in special}
         order = sorted(byte_tokens, key=lambda byte: (byte not in _FIRST_TRIED, not 32 < byte < 127, -byte))
         self._tokens = [byte_tokens[byte] for byte in order]
-        known = bytes(order)
-        # The tokens that no path of single bytes stands for.
-        self._untried = [*special, *(token for token, data in enumerate(tokens) if data.strip(known))]
-        self._eos_token = eos_token
+        self._spellings, self._special, self._bytes, self._eos_token = tokens, special, bytes(order), eos_token
+
+    @cached_property
+    def _untried(self) -> list[int]:
+        """The tokens that no path of single bytes stands for."""
+        return [*self._special, *(token for token, data in enumerate(self._spellings) if data.strip(self._bytes))]
 
     def check(self, start: LLMatcher, mask_seconds: float) -> None:
         """Raises ValueError if the search passes a limit, or if every path is a dead end."""

@@ -1,0 +1,212 @@
+"""A grammar that is too slow, large or deep is refused or fails alone, with the cause."""
+
+import pytest
+import torch
+
+from logitsmith import InvalidRequest, Sampler, SamplingParams
+from logitsmith.params.errors import Overloaded
+from logitsmith.processors.grammar import budget, compiler, pool, runner
+from logitsmith.sampler.admission import lanes, preparation
+from tests.processors.children import PATIENCE, is_running, until
+from tests.processors.toy import Toy
+
+WORDS = {"json": {"type": "string", "pattern": r"^(\S+\s+){0,40}\S+$", "maxLength": 250}}
+AMBIGUOUS = {"grammar": "start: text\ntext: text text | /[a-z ]/"}
+HIDDEN_RUN = "[a-z]{10}(1[a-z]*|0" + ".*" * 20_000 + ")"  # llguidance works on it only once the output gets there
+
+
+def optional(count):
+    return {"json": {"type": "object", "properties": {f"{number:x}": {} for number in range(count)}}}
+
+
+def enum(name, count=20_000):
+    return SamplingParams(structured_outputs={"json": {"enum": [f"{name}{number}" for number in range(count)]}})
+
+
+@pytest.fixture(scope="module")
+def toy():
+    return Toy()
+
+
+@pytest.fixture
+def sampler(tokenizer):
+    return Sampler(len(tokenizer), eos_token_ids=[tokenizer.eos_token_id], tokenizer=tokenizer)
+
+
+def step(sampler, ids):
+    return sampler.step(torch.zeros(len(ids), sampler.vocabulary.size), ids, commit=False)
+
+
+def grammar_of(sampler, params):
+    return sampler._admission._planner.plan(params).prepared[0].result().grammar
+
+
+def test_resuming_a_costly_pattern_breaks_no_copy_of_it(sampler, tokenizer):
+    params = SamplingParams(structured_outputs=WORDS)
+    sampler.add("neighbour", params, output_ids=tokenizer.encode('"A'))
+    sampler.add("resumed", params, output_ids=tokenizer.encode('"The small lamp gives a warm light'))
+    assert not step(sampler, ["resumed", "neighbour"]).errors
+    sampler.add("new", SamplingParams(structured_outputs=WORDS), output_ids=tokenizer.encode('"B'))
+    assert not step(sampler, ["resumed", "neighbour", "new"]).errors
+
+
+@pytest.mark.parametrize(("choices", "most_tokens"), [(1, 100), (256, 12)])
+def test_a_grammar_that_keeps_getting_slower_fails_early_and_alone(sampler, tokenizer, choices, most_tokens):
+    slow, running = SamplingParams(structured_outputs=AMBIGUOUS), list(range(choices))
+    for choice in running:
+        sampler.add(choice, slow, choice=choice)
+    sampler.add("other", SamplingParams(structured_outputs={"regex": "[a-z ]+"}))
+    for token in tokenizer.encode(" little lamps" * most_tokens)[:most_tokens]:
+        errors = step(sampler, [*running, "other"]).errors
+        assert "other" not in errors and all("too slow" in cause for cause in errors.values())
+        running = [choice for choice in running if choice not in errors]
+        sampler.commit([*running, "other"], [token] * (len(running) + 1))
+    assert not running
+
+
+def test_a_budget_forgives_a_spike_and_is_not_saved_up():
+    own = budget.Budget(1000)
+
+    def affords(seconds):
+        own.begin_step(1, has_neighbours=True)
+        return own.charge(seconds, 1)
+
+    assert all(affords(seconds) for seconds in [0.19, *[0.001] * 1000, 0.15, 0.009])
+    assert not affords(0.15)
+
+
+@pytest.mark.parametrize("has_neighbours", [False, True])
+def test_the_cap_on_all_a_requests_rows_holds_only_beside_others(has_neighbours):
+    own = budget.Budget(1000)
+    own.begin_step(256, has_neighbours=has_neighbours)
+    assert all(own.charge(0.003, 1) for _ in range(256)) != has_neighbours
+
+
+def test_a_mask_that_would_take_minutes_fails_only_its_own_sequence(monkeypatch):
+    monkeypatch.setattr(compiler, "SMALL_SECONDS", PATIENCE)  # so that all share a runner
+    monkeypatch.setattr(compiler, "SMALL_BYTES", 2**30)
+    monkeypatch.setattr(pool, "MAX_SHARED_RUNNERS", 1)
+    toy, params = Toy(), SamplingParams(structured_outputs={"regex": HIDDEN_RUN})
+    toy.start(b"12", request="before", structured_outputs={"regex": "1234"})
+    toy.sampler.add("stuck", params, output_ids=b"abcdefghij0")
+    toy.sampler.add("same", params, output_ids=b"abcdefghij1")
+    errors = step(toy.sampler, ["before", "stuck", "same"]).errors
+    assert list(errors) == ["stuck"] and "one token took over 0.2 s" in errors["stuck"]
+    toy.sampler.commit(["before", "same"], b"3a")
+    assert toy.allowed("before") == {ord("4")} and toy.eos[0] in toy.allowed("same")
+
+
+def test_many_choices_do_not_multiply_the_wait_for_such_a_mask(toy):
+    params = SamplingParams(structured_outputs={"regex": HIDDEN_RUN})
+    for choice in range(64):
+        toy.sampler.add(choice, params, output_ids=b"abcdefghij0")
+    assert len(step(toy.sampler, range(64)).errors) == 64
+    assert grammar_of(toy.sampler, params).runner().process.starts <= 3
+
+
+def test_499_optional_properties_are_served(toy):
+    toy.start(structured_outputs=optional(499))
+    for byte in b'{"1":1,"1f2":2}':
+        assert toy.allows(byte)
+        toy.sampler.commit(["a"], [byte])
+    assert toy.allows("<eos>")
+
+
+@pytest.mark.parametrize(
+    ("language", "reason"),
+    [
+        (optional(700), "too many of its parts could come next"),
+        ({"json": {"properties": optional(700)["json"]["properties"]}}, "too many of its parts could come next"),
+        ({"json": {"type": "object", "properties": {"a": optional(700)["json"]}, "required": ["a"]}}, "too many"),
+        ({"grammar": 'start: /[a-z]/ "ab" loop\nloop: loop "y"'}, "no text fits it"),
+        ({"regex": ".*" * 100_000}, "too complex|took longer"),
+    ],
+    ids=range(5),
+)
+def test_a_grammar_that_would_fail_at_once_is_refused(toy, language, reason):
+    with pytest.raises(InvalidRequest, match=f"^structured_outputs: .*({reason})"):
+        toy.start(structured_outputs=language)
+
+
+def linked(name, count, body):
+    rules = (f"{name}{n}:" + body % f"{name}{n + 1}" for n in range(count))
+    return {"grammar": "\n".join([f"start: {name}0", *rules, f'{name}{count}: "1"'])}
+
+
+def referring(count):
+    schemas = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(count)} | {str(count): {"const": 1}}
+    return {"json": {"$defs": schemas, "$ref": "#/$defs/0"}}
+
+
+@pytest.mark.parametrize(
+    "language",
+    [referring(8000), linked("R", 17_000, "%s"), linked("r", 3700, "(" * 27 + "%s" + ")" * 27)],
+    ids=range(3),
+)
+def test_the_deepest_grammars_within_the_size_limit_are_served(toy, language):
+    toy.start(structured_outputs=language)
+    assert toy.allows_only("1")
+
+
+def test_slow_grammars_hold_up_no_other_work_and_end_when_nobody_waits(monkeypatch):
+    toy, slow, call = Toy(), [], compiler._call
+
+    def watched(process, *arguments):
+        if compiler.current_work().is_slow:
+            process.start()
+            slow.append(process._pid)
+        return call(process, *arguments)
+
+    monkeypatch.setattr(compiler, "_call", watched)
+    futures = [toy.sampler.prepare(SamplingParams(structured_outputs=optional(20_000 + more))) for more in range(4)]
+    until(lambda: len(slow) == lanes.WORKERS)
+    toy.start(no_repeat_ngram_size=2, dry_multiplier=1, structured_outputs=optional(3))
+    assert all(future.cancel() for future in reversed(futures))
+    until(lambda: not any(map(is_running, slow)) and not toy.sampler._admission.preparer.lanes._jobs)
+
+
+def test_the_cache_counts_a_large_grammars_process_and_ends_it_on_eviction(monkeypatch):
+    monkeypatch.setattr(preparation, "CACHE_BYTES", 50 * 2**20)
+    monkeypatch.setattr(compiler, "SMALL_SECONDS", 0)
+    toy, pids = Toy(), []
+    for name in "abcde":
+        grammar = grammar_of(toy.sampler, enum(name))
+        assert grammar.nbytes > 15 * 2**20
+        pids.append(grammar._own_process._pid)
+    cached = len(toy.sampler._admission.preparer._cache)
+    assert 1 <= cached <= 3
+    until(lambda: sum(map(is_running, pids)) == cached)
+
+
+def test_large_grammars_that_requests_hold_are_bounded_too(monkeypatch):
+    monkeypatch.setattr(compiler, "SMALL_SECONDS", 0)
+    monkeypatch.setattr(preparation, "CACHE_BYTES", 0)
+    toy = Toy()
+    toy.sampler.add("a", enum("a", 5))
+    monkeypatch.setattr(pool, "MAX_LARGE_BYTES", 1.5 * sum(pool.pool_of(toy.sampler.vocabulary)._large.values()))
+    with pytest.raises(Overloaded, match="fill the memory"):
+        toy.sampler.add("b", enum("b", 5))
+    toy.sampler.remove("a")
+    toy.sampler.add("b", enum("b", 5))
+
+
+def test_a_full_runner_serves_its_sequences_and_ends_with_them(monkeypatch):
+    toy = Toy()
+    toy.start(b"1", structured_outputs={"regex": "123"})
+    monkeypatch.setattr(runner, "FULL_BYTES", -1)
+    assert toy.allows_only("2")
+    pid = toy.sampler._sequences["a"].sparse[0].processor.parser.runner.process._pid
+    toy.start(b"12", request="b", structured_outputs={"regex": "123"})
+    toy.sampler.commit(["a"], b"2")
+    assert toy.allowed("a") == toy.allowed("b") == {ord("3")} and is_running(pid)
+    toy.sampler.remove("a")
+    until(lambda: not is_running(pid))
+
+
+def test_lists_of_phrases_are_not_charged_for_the_index_that_they_share(sampler):
+    schema = SamplingParams(structured_outputs=optional(3))
+    first = grammar_of(sampler, schema)
+    for number in range(30):
+        sampler.prepare(SamplingParams(banned_phrases=[f"word{number}"])).result(PATIENCE)
+    assert grammar_of(sampler, schema.replace(seed=1)) is first
+    assert sum(size for _, size in sampler._admission.preparer._cache.values()) < 4 * 2**20

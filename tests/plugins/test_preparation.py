@@ -180,14 +180,14 @@ def test_many_bad_words_are_spelled_off_the_callers_thread_and_hold_up_no_other(
     assert not first.done() and all(future.cancel() for future in others)
     gate.set()
     first.result(PATIENCE)
-    sampler.add("a", heavy[0], output_ids=b"4")
-    banned = sampler.probabilities(torch.arange(128.0).eq(ord("2")).float()[None], ["a"])[0, ord("2")]
-    assert banned == 0
+    sampler.add("a", heavy[0], output_ids=[ord("4")])
+    logits = sampler.process(torch.zeros(1, 128), ["a"]).logits[0]
+    assert bytes(logits.isinf().nonzero().flatten().tolist()) == b"0123456789"
 
 
 def test_a_refusal_of_many_bad_words_comes_through_the_future():
     future = Sampler(8).prepare(GREEDY.replace(bad_words=["word" * 25] * 4096))
-    with pytest.raises(InvalidRequest, match="^bad_words: needs a tokenizer"):
+    with pytest.raises(InvalidRequest, match=r"^bad_words: needs a tokenizer"):
         future.result(PATIENCE)
 
 

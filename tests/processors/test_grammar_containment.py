@@ -1,11 +1,16 @@
 """A grammar that is too slow, large or deep is refused or fails alone, with the cause."""
 
+import resource
+import sys
+
 import pytest
 import torch
 
 from logitsmith import InvalidRequest, Sampler, SamplingParams
+from logitsmith.params import limits
 from logitsmith.params.errors import Overloaded
 from logitsmith.processors.grammar import budget, compiler, pool, runner
+from logitsmith.processors.grammar.child.resources import MEMORY_BYTES
 from logitsmith.sampler.admission import lanes, preparation
 from tests.processors.children import PATIENCE, is_running, until
 from tests.processors.toy import Toy
@@ -50,7 +55,7 @@ def test_resuming_a_costly_pattern_breaks_no_copy_of_it(sampler, tokenizer):
     assert not step(sampler, ["resumed", "neighbour", "new"]).errors
 
 
-@pytest.mark.parametrize(("choices", "most_tokens"), [(1, 100), (256, 12)])
+@pytest.mark.parametrize(("choices", "most_tokens"), [(1, 100), (256, 30)])
 def test_a_grammar_that_keeps_getting_slower_fails_early_and_alone(sampler, tokenizer, choices, most_tokens):
     slow, running = SamplingParams(structured_outputs=AMBIGUOUS), list(range(choices))
     for choice in running:
@@ -69,7 +74,8 @@ def test_a_budget_forgives_a_spike_and_is_not_saved_up():
 
     def affords(seconds):
         own.begin_step(1, has_neighbours=True)
-        return own.charge(seconds, 1)
+        own.charge(seconds, 1)
+        return not own.is_overdrawn
 
     assert all(affords(seconds) for seconds in [0.19, *[0.001] * 1000, 0.15, 0.009])
     assert not affords(0.15)
@@ -79,7 +85,9 @@ def test_a_budget_forgives_a_spike_and_is_not_saved_up():
 def test_the_cap_on_all_a_requests_rows_holds_only_beside_others(has_neighbours):
     own = budget.Budget(1000)
     own.begin_step(256, has_neighbours=has_neighbours)
-    assert all(own.charge(0.003, 1) for _ in range(256)) != has_neighbours
+    for _ in range(256):
+        own.charge(0.003, 1)
+    assert own.is_overdrawn == has_neighbours
 
 
 def test_a_mask_that_would_take_minutes_fails_only_its_own_sequence(monkeypatch):
@@ -88,8 +96,8 @@ def test_a_mask_that_would_take_minutes_fails_only_its_own_sequence(monkeypatch)
     monkeypatch.setattr(pool, "MAX_SHARED_RUNNERS", 1)
     toy, params = Toy(), SamplingParams(structured_outputs={"regex": HIDDEN_RUN})
     toy.start(b"12", request="before", structured_outputs={"regex": "1234"})
-    toy.sampler.add("stuck", params, output_ids=b"abcdefghij0")
-    toy.sampler.add("same", params, output_ids=b"abcdefghij1")
+    toy.sampler.add("stuck", params, output_ids=[*b"abcdefghij0"])
+    toy.sampler.add("same", params, output_ids=[*b"abcdefghij1"])
     errors = step(toy.sampler, ["before", "stuck", "same"]).errors
     assert list(errors) == ["stuck"] and "one token took over 0.2 s" in errors["stuck"]
     toy.sampler.commit(["before", "same"], b"3a")
@@ -99,7 +107,7 @@ def test_a_mask_that_would_take_minutes_fails_only_its_own_sequence(monkeypatch)
 def test_many_choices_do_not_multiply_the_wait_for_such_a_mask(toy):
     params = SamplingParams(structured_outputs={"regex": HIDDEN_RUN})
     for choice in range(64):
-        toy.sampler.add(choice, params, output_ids=b"abcdefghij0")
+        toy.sampler.add(choice, params, output_ids=[*b"abcdefghij0"])
     assert len(step(toy.sampler, range(64)).errors) == 64
     assert grammar_of(toy.sampler, params).runner().process.starts <= 3
 
@@ -119,13 +127,33 @@ def test_499_optional_properties_are_served(toy):
         ({"json": {"properties": optional(700)["json"]["properties"]}}, "too many of its parts could come next"),
         ({"json": {"type": "object", "properties": {"a": optional(700)["json"]}, "required": ["a"]}}, "too many"),
         ({"grammar": 'start: /[a-z]/ "ab" loop\nloop: loop "y"'}, "no text fits it"),
-        ({"regex": ".*" * 100_000}, "too complex|took longer"),
     ],
-    ids=range(5),
 )
 def test_a_grammar_that_would_fail_at_once_is_refused(toy, language, reason):
     with pytest.raises(InvalidRequest, match=f"^structured_outputs: .*({reason})"):
         toy.start(structured_outputs=language)
+
+
+def test_a_grammar_that_takes_too_long_to_compile_is_refused(toy, monkeypatch):
+    monkeypatch.setattr(limits, "PREPARE_SECONDS", 0.2)
+    with pytest.raises(InvalidRequest, match=r"^structured_outputs: is too complex: preparing it takes over 0\.2 s"):
+        toy.start(structured_outputs={"regex": ".*" * 100_000})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_a_grammar_that_takes_too_much_memory_ends_only_its_own_process(toy, monkeypatch):
+    new_process = pool.Pool.new_process
+
+    def with_little_memory(self):
+        process = new_process(self)
+        process.start()
+        limit = resource.prlimit(process._pid, resource.RLIMIT_AS)
+        resource.prlimit(process._pid, resource.RLIMIT_AS, (limit[0] - MEMORY_BYTES * 9 // 10, limit[1]))
+        return process
+
+    monkeypatch.setattr(pool.Pool, "new_process", with_little_memory)
+    with pytest.raises(InvalidRequest, match="preparing it takes over 512 MiB"):
+        toy.start(structured_outputs={"regex": ".*" * 100_000})
 
 
 def linked(name, count, body):

@@ -64,7 +64,7 @@ def test_preloading_starts_children_that_load_neither_torch_nor_numpy():
 def test_sequences_and_new_grammars_go_on_after_every_child_is_killed(monkeypatch, can_fork, small_seconds):
     monkeypatch.setattr(process, "CAN_FORK", can_fork)
     monkeypatch.setattr(compiler, "SMALL_SECONDS", small_seconds)
-    earlier, toy = set(process._processes) - {pool._interpreter}, Toy()
+    earlier, toy = set(process._processes) - ({pool._interpreter} if can_fork else set()), Toy()
     toy.start(b"1", structured_outputs={"regex": "123"})
     assert toy.allows_only("2")
     pids = [each._pid for each in set(process._processes) - earlier if each._pid]

@@ -21,6 +21,7 @@ class Budget:
     def __init__(self, vocabulary_size: int) -> None:
         self._scale = max(1, vocabulary_size / ALLOWANCE_TOKENS)
         self.row_allowance = 0.0
+        self.timeouts = 0  # in this step
         self._debt = 0.0
 
     def begin_step(self, rows: int, *, has_neighbours: bool) -> None:
@@ -28,19 +29,25 @@ class Budget:
         if has_neighbours:
             allowance = min(allowance, ALL_ROWS_SECONDS)
         self.row_allowance = self._scale * allowance / rows
-        if self._debt > CREDIT_SECONDS:  # the rows that ran it up have failed
+        self.timeouts = 0
+        if self.is_overdrawn:  # the rows that ran the debt up have failed
             self._debt = 0
 
     def charge(self, seconds: float, tokens: int) -> bool:
-        """Count a mask that came after `tokens` new tokens. False if it is one of those that overdraw the budget."""
+        """Count a mask that came after `tokens` new tokens, and say whether it took more than its share."""
         excess = seconds - self.row_allowance - max(tokens - 1, 0) * REPLAY_SECONDS
         self._debt = max(self._debt + excess, 0)
-        return excess <= 0 or self._debt <= CREDIT_SECONDS
+        return excess > 0
+
+    @property
+    def is_overdrawn(self) -> bool:
+        """If so at the end of a step, each row that took more than its share fails."""
+        return self._debt > CREDIT_SECONDS
 
     @property
     def is_exhausted(self) -> bool:
-        """Whether so many of this step's rows have overdrawn it that the rest are not to be tried."""
-        return self._debt > _EXHAUSTED_SECONDS
+        """Whether this step has waited so long for the request that its other rows fail untried."""
+        return self._debt > _EXHAUSTED_SECONDS or self.timeouts > 1
 
 
 _budgets = weakref.WeakValueDictionary[int, Budget]()

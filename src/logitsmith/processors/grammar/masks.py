@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 
+from logitsmith.processors.grammar.budget import MASK_SECONDS
 from logitsmith.processors.grammar.child.resources import MEMORY_BYTES
 from logitsmith.processors.grammar.parser import Parser
 from logitsmith.processors.grammar.process import Ended
@@ -10,17 +11,19 @@ from logitsmith.processors.grammar.runner import Runner
 
 def compute_masks(parsers: list[Parser], batch_size: int) -> None:
     """Leave each parser with its next mask, or with the cause of its failure. `batch_size` counts all a step's rows."""
-    waiting = [parser for parser in parsers if parser.needs_mask]
+    asked = [parser for parser in parsers if parser.needs_mask]
     owned = Counter(parser.budget for parser in parsers)
-    for budget, rows in Counter(parser.budget for parser in waiting).items():
+    for budget, rows in Counter(parser.budget for parser in asked).items():
         budget.begin_step(rows, has_neighbours=owned[budget] < batch_size)
-    suspects: set[Parser] = set()
+    waiting, suspects = asked, set[Parser]()
     while waiting:  # once, unless a process ends
         _ask_runners(waiting, suspects)
-        for parser in waiting:
-            if parser.needs_mask and parser.budget.is_exhausted:
-                parser.overdraw()
-        waiting = [parser for parser in waiting if parser.needs_mask]
+        waiting = [parser for parser in waiting if parser.needs_mask and not parser.budget.is_exhausted]
+    for parser in asked:
+        if parser.needs_mask:
+            parser.fail("it is too slow: the request's other choices have used up the step's time")
+        elif parser.was_slow and parser.budget.is_overdrawn:
+            parser.fail(f"it is too slow: its tokens keep taking over {parser.budget.row_allowance * 1000:.1f} ms each")
 
 
 def _ask_runners(parsers: list[Parser], suspects: set[Parser]) -> None:
@@ -63,7 +66,8 @@ def _receive(runner: Runner, group: deque[Parser], suspects: set[Parser]) -> Non
             parser.take(runner.receive())
         except Ended as ended:
             if ended.was_timed_out(parser.time_limit):
-                parser.time_out()
+                parser.fail(f"it is too slow: one token took over {MASK_SECONDS:g} s")
+                parser.budget.timeouts += 1
             else:
                 _suspect(parser, suspects)
             return

@@ -29,6 +29,7 @@ class Parser:
         self._held = 0  # how many tokens of `_text` the matcher holds
         self._held_in = 0  # the start of the runner's process in which it does
         self._seconds = 0.0  # spent on this sequence so far
+        self.was_slow = False  # whether its last mask took more than its share of the budget
         self._is_rebuilding = False  # whether the job under way repeats work that was lost with a process
         self._mask: bytes | None = grammar.first_mask  # after `_text`: empty if that does not fit, None if unknown
         self._error = ""  # the matcher's, after `_text`
@@ -96,20 +97,9 @@ class Parser:
     def take(self, reply: MaskReply) -> None:
         held, mask, error, seconds, _ = reply
         if not self._is_rebuilding:
-            self._charge(seconds)
+            self._seconds += seconds
+            self.was_slow = self.budget.charge(seconds, len(self._text) - self._held)
         self._held, self._mask, self._error, self._is_rebuilding = held, mask, error, False
-
-    def time_out(self) -> None:
-        self._charge(self.time_limit)
-        self._failure = f"it is too slow: one token took over {MASK_SECONDS:g} s"
 
     def fail(self, cause: str) -> None:
         self._failure = self._failure or cause
-
-    def overdraw(self) -> None:
-        self.fail(f"it is too slow: its tokens keep taking over {self.budget.row_allowance * 1000:.1f} ms each")
-
-    def _charge(self, seconds: float) -> None:
-        self._seconds += seconds
-        if not self.budget.charge(seconds, len(self._text) - self._held):
-            self.overdraw()

@@ -90,12 +90,14 @@ def test_configs_that_differ_only_in_a_secret_share_nothing(slow):
 def test_a_lane_and_its_queue_are_bounded_and_a_full_one_blames_no_field(slow, monkeypatch):
     monkeypatch.setattr(limits, "MAX_QUEUE", 3)
     sampler = loaded([slow])
-    *futures, extra = [sampler.prepare(asking(100 + number, padding=LARGE)) for number in range(lanes.WORKERS + 4)]
-    assert all(slow.started.acquire(timeout=PATIENCE) for _ in range(lanes.WORKERS))
+    *futures, extra = [
+        sampler.prepare(asking(100 + number, padding=LARGE)) for number in range(preparation.WORKERS + 4)
+    ]
+    assert all(slow.started.acquire(timeout=PATIENCE) for _ in range(preparation.WORKERS))
     refusal = extra.exception(0)
     assert isinstance(refusal, Overloaded) and refusal.field is None and "3 are waiting already" in str(refusal)
     prepare_in_turn(sampler, asking(1))
-    assert len(slow.calls) == lanes.WORKERS + 1
+    assert len(slow.calls) == preparation.WORKERS + 1
     slow.gate.set()
     assert {future.result(PATIENCE) for future in futures} == {None}
 
@@ -111,7 +113,7 @@ def test_eight_hung_preparations_hold_up_no_other(slow, monkeypatch):
 
 def test_a_request_that_spent_its_time_waiting_is_refused_as_overload(slow):
     sampler = loaded([slow])
-    for number in range(lanes.WORKERS):
+    for number in range(preparation.WORKERS):
         sampler.prepare(asking(100 + number, padding=LARGE))
     sampler._admission.preparer._seconds = 0.05
     with pytest.raises(Overloaded, match="too many requests are preparing slow"):
@@ -120,7 +122,7 @@ def test_a_request_that_spent_its_time_waiting_is_refused_as_overload(slow):
 
 def test_waiting_work_that_nobody_wants_is_never_begun(slow):
     sampler, params = loaded([slow]), asking(1, padding=LARGE)
-    running = [sampler.prepare(asking(100 + number, padding=LARGE)) for number in range(lanes.WORKERS)]
+    running = [sampler.prepare(asking(100 + number, padding=LARGE)) for number in range(preparation.WORKERS)]
     assert all(future.cancel() for future in [sampler.prepare(params), sampler.prepare(params)])
     slow.gate.set()
     prepare_in_turn(sampler, asking(2, padding=LARGE))
@@ -195,7 +197,7 @@ def test_a_request_fails_at_the_deadline_and_stuck_workers_are_replaced(slow):
     sampler = loaded([slow])
     preparer = sampler._admission.preparer
     preparer._seconds = 0.3
-    stuck = [sampler.prepare(asking(100 + number)) for number in range(lanes.WORKERS)]
+    stuck = [sampler.prepare(asking(100 + number)) for number in range(preparation.WORKERS)]
     for future in stuck:
         with pytest.raises(InvalidRequest, match=r"processors\.slow: preparation took longer than the limit of 0\.3 s"):
             future.result(PATIENCE)

@@ -11,7 +11,7 @@ from logitsmith.params import limits
 from logitsmith.params.errors import Overloaded
 from logitsmith.processors.grammar import budget, compiler, pool, runner
 from logitsmith.processors.grammar.child.resources import MEMORY_BYTES
-from logitsmith.sampler.admission import lanes, preparation
+from logitsmith.sampler.admission import preparation
 from tests.processors.children import PATIENCE, is_running, until
 from tests.processors.toy import Toy
 
@@ -187,7 +187,7 @@ def test_slow_grammars_hold_up_no_other_work_and_end_when_nobody_waits(monkeypat
 
     monkeypatch.setattr(compiler, "_call", watched)
     futures = [toy.sampler.prepare(SamplingParams(structured_outputs=optional(20_000 + more))) for more in range(4)]
-    until(lambda: len(slow) == lanes.WORKERS)
+    until(lambda: len(slow) == preparation.WORKERS)
     toy.start(no_repeat_ngram_size=2, dry_multiplier=1, structured_outputs=optional(3))
     assert all(future.cancel() for future in reversed(futures))
     until(lambda: not any(map(is_running, slow)) and not toy.sampler._admission.preparer.lanes._jobs)

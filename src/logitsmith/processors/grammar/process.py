@@ -17,7 +17,6 @@ from multiprocessing.spawn import get_executable
 from pathlib import Path
 from typing import Any
 
-import logitsmith
 from logitsmith.params.errors import Overloaded
 from logitsmith.processors.grammar.child.channel import Channel
 
@@ -152,7 +151,7 @@ class Process:
 def _spawn() -> Channel:
     """multiprocessing would import the host's main module again, and refuses to start from a daemonic process."""
     script = Path(__file__).with_name("child") / "__main__.py"
-    search_path = [str(Path(logitsmith.__file__).parents[1]), *map(str, sys.path)]
+    search_path = [str(Path(__file__).parents[3]), *map(str, sys.path)]  # an import hook may be how the host found us
     command = [os.fsdecode(get_executable()), "-S", "-P", str(script), *search_path]
     # With one arena, glibc reserves no address space beyond what it uses, and address space is what is limited.
     environment = os.environ | {"MALLOC_ARENA_MAX": "1", "RUST_BACKTRACE": "0"}

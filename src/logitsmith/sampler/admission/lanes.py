@@ -14,7 +14,6 @@ from logitsmith.params.errors import Overloaded
 from logitsmith.processors.work import Abandoned, TooSlow, Work
 from logitsmith.sampler.admission.futures import SharedResult, complete
 
-WORKERS = 2  # in each lane, not counting those that have overstayed
 MAX_THREADS = 16  # in each lane; Python cannot end a thread, so one that is stuck keeps its place
 QUICK_SECONDS = 0.25  # after this, a job in the lane of the smallest inputs has overstayed
 SMALL_BYTES = 16 * 1024
@@ -46,14 +45,15 @@ class _Job:
 
     @property
     def overstays_at(self) -> float:
-        """When it stops counting as one of its lane's `WORKERS`."""
+        """When it stops counting as one of its lane's workers."""
         return self.began + (QUICK_SECONDS if self.size_class == 0 else self.task.seconds)
 
 
 class Lanes:
     """Any thread may call it. It has threads only while it has jobs."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: int) -> None:
+        self._workers = workers  # in each lane, not counting jobs that have overstayed
         self._changed = threading.Condition()
         self._jobs: dict[Hashable, _Job] = {}  # waiting or running, by key
         self._waiting: dict[Hashable, dict[_Job, None]] = defaultdict(dict)  # by lane, oldest first
@@ -97,7 +97,7 @@ class Lanes:
         now = time.monotonic()
         for lane, waiting in self._waiting.items():
             running = self._running[lane]
-            while waiting and len(running) < MAX_THREADS and sum(now < job.overstays_at for job in running) < WORKERS:
+            while waiting and self._has_room(running, now):
                 job = next(iter(waiting))
                 job.work, job.began = Work(is_slow=job.size_class == _SLOW), now
                 del waiting[job]
@@ -107,6 +107,9 @@ class Lanes:
             self._is_watched = True
             _spawn(self._watch)
         self._changed.notify()
+
+    def _has_room(self, running: set[_Job], now: float) -> bool:
+        return len(running) < MAX_THREADS and sum(now < job.overstays_at for job in running) < self._workers
 
     def _run(self, job: _Job, work: Work) -> None:
         result, error = None, None

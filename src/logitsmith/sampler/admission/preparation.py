@@ -16,6 +16,7 @@ from logitsmith.sampler.admission.futures import complete
 from logitsmith.sampler.admission.lanes import Lanes, Task
 from logitsmith.sampler.failures import refusal_by
 
+WORKERS = 2  # in each lane
 CACHE_SIZE = 128
 CACHE_BYTES = 256 * 2**20
 
@@ -24,7 +25,7 @@ class Preparer:
     """Runs `Processor.prepare` once for each distinct config. Any thread may call it."""
 
     def __init__(self, vocabulary: Vocabulary, seconds: float = limits.PREPARE_SECONDS) -> None:
-        self.lanes = Lanes()
+        self.lanes = Lanes(WORKERS)
         self._vocabulary = vocabulary
         self._seconds = seconds
         self._lock = threading.Lock()
@@ -36,7 +37,7 @@ class Preparer:
         A failure is not cached. Cancelling the future ends the work, unless another caller waits for it too.
         """
         spelling = spelled_out(use.config)
-        key = None if spelling is None else (use.processor, hashlib.sha256(spelling).digest())
+        key: Hashable = None if spelling is None else (use.processor, hashlib.sha256(spelling).digest())
         if cached := self._cached(key):
             return complete(Future(), cached[0])
         size = len(spelling or b"")

@@ -57,9 +57,9 @@ class Matchers:
         """Translate and compile a grammar that has not been tried before. It replaces the last such grammar."""
         self._starts.clear()
         lark = lark_source(SimpleNamespace(**language))
-        began = time.process_time()
+        began = time.thread_time()
         first_mask = self._compile(grammar, lark)
-        return Compilation(lark, first_mask, time.process_time() - began)
+        return Compilation(lark, first_mask, time.thread_time() - began)
 
     def walk(self, grammar: int, mask_seconds: float) -> int:
         """Raise if the grammar is sure to fail in its first tokens. Returns the bytes that the process has grown by."""
@@ -87,13 +87,13 @@ class Matchers:
             self._sequences.pop(sequence, None)
         for sequence, grammar, kept, tokens, seconds in jobs:
             resources.limit_time(seconds)
-            began = time.process_time()
+            began = time.thread_time()
             matcher, held = self._rewound(sequence, grammar, kept)
             held += tokens[: matcher.try_consume_tokens(tokens)] if tokens else ()
             mask = matcher.compute_bitmask() if len(held) == kept + len(tokens) else b""
             error = matcher.get_error()
             growth = self._growth() if sequence == jobs[-1][0] else 0
-            yield len(held), mask, error and reason(error), time.process_time() - began, growth
+            yield len(held), mask, error and reason(error), time.thread_time() - began, growth
             if error and self._has_broken(grammar):
                 raise SystemExit
 

@@ -49,10 +49,10 @@ class Walk:
     def _mask_after(self, matcher: LLMatcher, token: int) -> bytes | None:
         """None at a dead end."""
         self._masks_left -= 1
-        began = time.process_time()
+        began = time.thread_time()
         matcher.try_consume_tokens([token])
         mask = matcher.compute_bitmask()
-        if time.process_time() - began > self._mask_seconds:
+        if time.thread_time() - began > self._mask_seconds:
             raise ValueError(f"cannot be enforced: one of its first tokens takes over {self._mask_seconds:g} s")
         if not matcher.is_error():
             return mask

@@ -2,24 +2,29 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property, wraps
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from logitsmith.contracts import tokenizers
+from logitsmith.contracts.readers import Reader, reader_for
+from logitsmith.contracts.tokenizers import ByteTokenizer
+from logitsmith.params.errors import brief
 
 _LEADS = ("\n", "0")  # texts that seldom share a token with what follows them
 _Derived = TypeVar("_Derived")
+
+EosIds = Iterable[int] | int | None  # the forms of `eos_token_id` in a transformers config
 
 
 class Vocabulary:
     """The width of the logits, the EOS ids and, if there is one, the tokenizer."""
 
-    def __init__(self, size: int, *, eos_token_ids: Iterable[int] = (), tokenizer: Any = None) -> None:
+    def __init__(self, size: int, *, eos_token_ids: EosIds = (), tokenizer: Any = None) -> None:
         self.size = size
-        self.eos_token_ids = tuple(dict.fromkeys(int(token_id) for token_id in eos_token_ids))
+        self.eos_token_ids = eos_tuple(eos_token_ids)
         self.tokenizer = tokenizer
         if size < 1:
             raise ValueError(f"the vocabulary size must be at least 1, got {size}")
@@ -36,7 +41,7 @@ class Vocabulary:
         return ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return tokenizers.decode_tokens(required_tokenizer(self), token_ids)
+        return reader_of(self).decode(token_ids)
 
     def preload(self) -> None:
         """Build now what the first grammar would otherwise build, stalling other threads for about half a second."""
@@ -46,18 +51,29 @@ class Vocabulary:
     @cached_property
     def token_bytes(self) -> Sequence[bytes]:
         """Each token's own bytes, which need not be whole characters. Empty for ids that the tokenizer lacks."""
-        return tokenizers.read_token_bytes(required_tokenizer(self), self.size)
+        return reader_of(self).token_bytes(self.size)
 
     @cached_property
     def special_token_ids(self) -> frozenset[int]:
         """The tokens that `skip_special_tokens` leaves out of the text."""
-        return frozenset(token for token in tokenizers.special_ids(self.tokenizer) if token < self.size)
+        special = () if self.tokenizer is None else reader_of(self).special_ids()
+        return frozenset(token for token in special if token < self.size)
 
     def _encode_alone(self, text: str) -> list[int]:
-        return tokenizers.encode_text(required_tokenizer(self), text)
+        return reader_of(self).encode(text)
 
     def _spelling(self, token_ids: list[int]) -> bytes:
         return b"".join(self.token_bytes[token] for token in token_ids if token < self.size)
+
+
+def eos_tuple(given: Any) -> tuple[int, ...]:
+    """The distinct ids in any form of `EosIds`, or in an array."""
+    ids = given.tolist() if hasattr(given, "tolist") else given
+    ids = () if ids is None else [ids] if isinstance(ids, int) else ids
+    if isinstance(ids, Iterable) and not isinstance(ids, str | bytes):
+        with suppress(TypeError, ValueError):
+            return tuple(dict.fromkeys(map(int, ids)))
+    raise TypeError(f"eos_token_ids must be a token id or a list of them, got {brief(given)}")
 
 
 def required_tokenizer(vocabulary: Vocabulary) -> Any:
@@ -66,7 +82,7 @@ def required_tokenizer(vocabulary: Vocabulary) -> Any:
     return vocabulary.tokenizer
 
 
-def _once_per_vocabulary(derive: Callable[[Vocabulary], _Derived]) -> Callable[[Vocabulary], _Derived]:
+def once_per_vocabulary(derive: Callable[[Vocabulary], _Derived]) -> Callable[[Vocabulary], _Derived]:
     """Keep the result for as long as the vocabulary lives, without adding a name to that public class."""
     results = weakref.WeakKeyDictionary[Vocabulary, _Derived]()
 
@@ -79,18 +95,31 @@ def _once_per_vocabulary(derive: Callable[[Vocabulary], _Derived]) -> Callable[[
     return cached
 
 
-@_once_per_vocabulary
+@once_per_vocabulary
+def reader_of(vocabulary: Vocabulary) -> Reader:
+    return reader_for(required_tokenizer(vocabulary))
+
+
+@once_per_vocabulary
+def has_prefix_space(vocabulary: Vocabulary) -> bool:
+    """Whether the first token of a text has a space that is no part of the text, as in most SentencePiece models."""
+    return vocabulary.tokenizer is not None and reader_of(vocabulary).has_prefix_space(vocabulary.token_bytes)
+
+
+@once_per_vocabulary
 def known_tokens(vocabulary: Vocabulary) -> NDArray[np.bool_] | None:
     """Which ids the tokenizer has, or None if it has them all. Models pad their logits past the tokenizer."""
     if vocabulary.tokenizer is None:
         return None
-    ids = np.fromiter(tokenizers.all_ids(vocabulary.tokenizer, vocabulary.eos_token_ids), np.int64)
+    # Hosts often give an EOS no bytes, so a `ByteTokenizer` is taken to have those.
+    eos = vocabulary.eos_token_ids if isinstance(vocabulary.tokenizer, ByteTokenizer) else ()
+    ids = np.array([*reader_of(vocabulary).ids(), *eos], np.int64)
     known = np.zeros(vocabulary.size, np.bool_)
     known[ids[ids < vocabulary.size]] = True
     return None if known.all() else known
 
 
-@_once_per_vocabulary
+@once_per_vocabulary
 def guidance_tokenizer(vocabulary: Vocabulary) -> Any:
     """llguidance's form of the vocabulary. Its EOS is an extra id, `size`, allowed where a grammar may end."""
     import llguidance.numpy  # a step uses this submodule, and must not wait for its import
@@ -113,7 +142,7 @@ class _GuidanceSource:
         self.tokens = [*vocabulary.token_bytes, b"<|grammar_end|>"]
         self.eos_token_id = vocabulary.size
         # As in llguidance's own reading, added tags such as <think> are not text, and a Lark grammar can name them.
-        added = (token for token in tokenizers.added_tokens(vocabulary.tokenizer) if token < vocabulary.size)
+        added = (token for token in reader_of(vocabulary).added_tokens() if token < vocabulary.size)
         tags = [token for token in added if self.tokens[token].startswith(b"<") and self.tokens[token].endswith(b">")]
         self.special_token_ids = sorted({*tags, *vocabulary.special_token_ids, self.eos_token_id})
 

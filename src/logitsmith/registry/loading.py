@@ -5,7 +5,7 @@ import importlib.util
 import io
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from importlib import metadata
 from pathlib import Path
@@ -25,6 +25,15 @@ GROUP = "logitsmith.processors"
 def installed() -> list[Any]:
     """The classes that installed packages offer, in order of entry-point name, so that every machine agrees."""
     return [_entry_point(found) for found in sorted(metadata.entry_points(group=GROUP), key=lambda found: found.name)]
+
+
+def as_list(processors: Any) -> list[Any]:
+    """A lone class or string is a list of one, and None is an empty one."""
+    if processors is None:
+        return []
+    if isinstance(processors, Mapping):
+        raise TypeError("processors must be classes or strings that name them; a request's configs go in its parameters")
+    return list(processors) if isinstance(processors, Iterable) and not isinstance(processors, str) else [processors]
 
 
 def load(given: Any) -> Any:

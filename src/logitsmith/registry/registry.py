@@ -35,10 +35,8 @@ class Registry:
     """Built-ins, then installed plug-ins, then the processors given. One that cannot serve raises ValueError."""
 
     def __init__(self, processors: Iterable[Any] = (), *, with_plug_ins: bool = True) -> None:
-        if isinstance(processors, str | type):
-            raise TypeError("processors must be a list of classes or strings")
         plug_ins = loading.installed() if with_plug_ins else []
-        given = [processor for processor in map(loading.load, processors) if processor not in BUILT_INS]
+        given = [processor for processor in map(loading.load, loading.as_list(processors)) if processor not in BUILT_INS]
         # Naming an installed plug-in, to give it settings or a place in the order, does not register it twice.
         plug_ins = [plug_in for plug_in in plug_ins if _origin(plug_in) not in map(_origin, given)]
         # Those that lack a required setting are not offered: installing a package must not stop every sampler.

@@ -51,7 +51,7 @@ class Sampler:
         self,
         vocab_size: int,
         *,
-        eos_token_ids: Iterable[int] = (),
+        eos_token_ids: Iterable[int] | int | None = (),
         tokenizer: Any = None,
         processors: Iterable[Any] | Registry = (),
         device: str | torch.device = "cpu",

@@ -44,8 +44,8 @@ def check_processor(
     params: SamplingParams | Sequence[SamplingParams] = (),
     tokenizer: Any = None,
     vocab_size: int | None = None,
-    eos_token_ids: Iterable[int] | None = None,
-    favour: Sequence[int | Sequence[int] | str] = (),
+    eos_token_ids: Iterable[int] | int | None = None,
+    favour: Sequence[int | Sequence[int] | str] | int = (),
     schedules: int = 12,
     seed: int = 0,
 ) -> Report:
@@ -62,6 +62,7 @@ def check_processor(
         raise ValueError(f"schedules must be at least 1, got {schedules}")
     configs = [config] if isinstance(config, Mapping) else list(config or [{}])
     alternatives = [params] if isinstance(params, SamplingParams) else list(params)
+    favour = [favour] if isinstance(favour, str | int) else favour
     subject = Subject(processor, configs, alternatives, tokenizer, vocab_size, eos_token_ids, favour)
     _admit_each(subject)
     model, seen = FakeModel(subject.sampler().vocabulary, subject.favoured, seed), list[bool]()

@@ -1,12 +1,13 @@
 """The processor under test: how requests ask for it, and samplers that hold it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from logitsmith.batch import BatchProcessor, BatchUpdate
-from logitsmith.contracts import tokenizers
+from logitsmith.contracts.readers import reader_for
+from logitsmith.contracts.vocabulary import EosIds, eos_tuple
 from logitsmith.kernels.layout import Stage
 from logitsmith.params import SamplingParams
 from logitsmith.processors.field_processor import FieldProcessor
@@ -33,7 +34,7 @@ class Subject:
         params: Sequence[SamplingParams],
         tokenizer: Any,
         vocab_size: int | None,
-        eos_token_ids: Iterable[int] | None,
+        eos_token_ids: EosIds,
         favour: Sequence[Any],
     ) -> None:
         self.processor = None if processor is None else loading.load(processor)
@@ -50,7 +51,7 @@ class Subject:
         runs = [*_runs_in(given), *_runs_in(favour)]
         self.vocab_size = vocab_size or (_size_of(tokenizer) if tokenizer else _size_for(runs))
         own_eos = getattr(tokenizer, "eos_token_id", None)
-        self.eos = list(eos_token_ids if eos_token_ids is not None else [] if own_eos is None else [own_eos])
+        self.eos = list(eos_tuple(own_eos if eos_token_ids is None else eos_token_ids))
         self._tokenizer = tokenizer
         self._sampler = self._new_sampler()
         self.favoured = [run for run in runs if max(run) < self.vocab_size]
@@ -115,4 +116,4 @@ def _size_for(runs: list[list[int]]) -> int:
 
 
 def _size_of(tokenizer: Any) -> int:
-    return int(max(tokenizers.all_ids(tokenizer))) + 1
+    return int(max(reader_for(tokenizer).ids())) + 1

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import LogitsProcessor
 
+from logitsmith.contracts.vocabulary import eos_tuple
 from logitsmith.hosts.common.handover import Handover, changed_fields, choose_handover, hand_over
 from logitsmith.hosts.common.rows import force_tokens, without_placeholders
 from logitsmith.hosts.transformers.prompts import for_each_prompt, shared_seed, unpadded
@@ -39,15 +40,14 @@ class LogitsAdapter(LogitsProcessor):
         attention_mask: torch.Tensor | None = None,
         *,
         tokenizer: Any = None,
-        eos_token_ids: Iterable[int] | None = None,
+        eos_token_ids: Iterable[int] | int | None = None,
         processors: Iterable[Any] = (),
     ) -> None:
         self.errors: dict[int, str] = {}
         self._padded = input_ids.cpu().numpy().copy()
         self._prompts = unpadded(input_ids, attention_mask)
         self._params = for_each_prompt(sampling_params, len(input_ids))
-        eos = getattr(tokenizer, "eos_token_id", None)
-        self._eos = list(eos_token_ids) if eos_token_ids is not None else [] if eos is None else [eos]
+        self._eos = eos_tuple(getattr(tokenizer, "eos_token_id", None) if eos_token_ids is None else eos_token_ids)
         registry = Registry(processors)
         for params in self._params:
             if names := changed_fields(params, _LEFT_TO_GENERATE):

@@ -24,8 +24,8 @@ def vocabulary_options(vllm_config: Any) -> dict[str, Any]:
     model = vllm_config.model_config
     module = optional_module("vllm.tokenizers") or importlib.import_module("vllm.transformers_utils.tokenizer")
     loaded, size = module.cached_tokenizer_from_config(model), model.get_vocab_size()
-    # Only one of transformers' can be read. It is copied, since vLLM's threads change its truncation.
-    tokenizer = copy.deepcopy(loaded) if hasattr(loaded, "backend_tokenizer") else None
+    # A fast tokenizer is copied, since vLLM's threads change its truncation. The other kinds have no such state.
+    tokenizer = copy.deepcopy(loaded) if hasattr(loaded, "backend_tokenizer") else loaded
     listed = model.try_get_generation_config().get("eos_token_id")
     found = [getattr(tokenizer, "eos_token_id", None), *(listed if isinstance(listed, list) else [listed])]
     eos_token_ids = [token for token in found if token is not None and 0 <= token < size]

@@ -56,7 +56,7 @@ class VllmRequest:
         """Whether the stop rules end this output. vLLM may run the request for some more steps before it knows."""
         with self._failing_on_error():
             if self._stops is None or len(output) < self._stops.length:
-                params, vocabulary = self.vllm_params, self._sampler.vocabulary
+                params, vocabulary = self.vllm_params, self._shared.stop_vocabulary
                 # Only under `ignore_eos` does vLLM run on long after a stop string, so only then are all tokens read.
                 earlier = [] if params.ignore_eos and params.stop else output[:-1]
                 self._stops = StopChecker(params, vocabulary, earlier, eos_token_ids=[params.eos_token_id])

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from logitsmith.contracts import Vocabulary
 from logitsmith.hosts.common.preemption import RemovedRequests
 from logitsmith.hosts.vllm import config
 from logitsmith.hosts.vllm.translate import Translator
@@ -48,6 +49,7 @@ class SharedSampler:
             telemetry=settings.open_telemetry() if config.writes_telemetry(vllm_config) else None,
         )
         self.sampler.warm_up(torch.float32)
+        self.stop_vocabulary = _for_stop_rules(self.sampler.vocabulary)
         self._log_settings(settings)
 
     def _log_settings(self, settings: config.VllmSettings) -> None:
@@ -59,3 +61,13 @@ class SharedSampler:
         logger.info(
             "logitsmith has the processors %s, and %s telemetry sink", names, "a" if settings.has_sink else "no"
         )
+
+
+def _for_stop_rules(vocabulary: Vocabulary) -> Vocabulary:
+    """vLLM finds stop strings itself, so a tokenizer that we cannot read must not cost a request its `stop`."""
+    try:
+        if vocabulary.tokenizer is not None and vocabulary.token_bytes:
+            return vocabulary
+    except ValueError as error:
+        logger.warning("logitsmith will refuse the requests that need their tokens' text: %s", error)
+    return Vocabulary(vocabulary.size, eos_token_ids=vocabulary.eos_token_ids)

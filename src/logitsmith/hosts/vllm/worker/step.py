@@ -26,7 +26,7 @@ class WorkerRequest(VllmRequest):
         self.length: int | None = None  # of the output that we know of, once the request is admitted
         # Reading tokens waits for the device. So we watch for a stop only where vLLM's own rules will not do: no
         # record may follow a logged request's last token, and vLLM never stops at the text of a special token.
-        unknown_to_vllm = special_stops(vllm_params, self._sampler.vocabulary).keys() - vllm_params.all_stop_token_ids
+        unknown_to_vllm = special_stops(vllm_params, shared.stop_vocabulary).keys() - vllm_params.all_stop_token_ids
         self.is_watched = self.req_id is not None or bool(unknown_to_vllm)
         self.output: list[int] = []  # kept up to date only if it is watched
         self.is_stopped = False

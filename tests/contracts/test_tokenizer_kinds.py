@@ -1,0 +1,114 @@
+"""Every kind of tokenizer gives the right bytes for every id, or is refused by name."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from logitsmith import InvalidRequest, Sampler, SamplingParams, Vocabulary
+from logitsmith.contracts.vocabulary import has_prefix_space
+from tests import tokenizer_kinds as kinds
+from tests.tokenizer_kinds import KINDS, tokenizer_of
+
+TEXT = "naïve  🦜\n日本 ."
+
+
+def masked(sampler):
+    sampler.add("plain")
+    logits = sampler.process(torch.zeros(1, sampler.vocabulary.size), ["plain"]).logits
+    return set(logits[0].isneginf().nonzero().flatten().tolist())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_id_has_its_bytes_and_serves_a_grammar(kind):
+    _, read_expected, starts_with_a_space = KINDS[kind]
+    expected = read_expected()
+    size = max(expected) + 1
+    sampler = Sampler(size, tokenizer=tokenizer_of(kind))
+    vocabulary = sampler.vocabulary
+    assert {token: vocabulary.token_bytes[token] for token in expected} == expected
+    assert masked(sampler) == set(range(size)) - expected.keys() - vocabulary.special_token_ids
+    assert b"".join(vocabulary.token_bytes[token] for token in vocabulary.encode(TEXT)) == TEXT.encode()
+    assert has_prefix_space(vocabulary) == starts_with_a_space
+    assert vocabulary.decode(vocabulary.encode("tea is hot")) == "tea is hot"
+
+    sampler.add(0, SamplingParams(structured_outputs={"choice": [TEXT]}, seed=0))
+    text = b""
+    while len(text) < len(TEXT.encode()):
+        text += vocabulary.token_bytes[sampler.step(torch.zeros(1, size), [0]).token_ids.item()]
+    assert text == TEXT.encode()
+
+
+def test_no_id_of_mistrals_whole_tekken_file_is_masked():
+    path = kinds.DATA / "tekken_240718.json"
+    sampler = Sampler(131_072, tokenizer=transformers.MistralCommonBackend(path))
+    assert not masked(sampler)
+    assert sampler.vocabulary.token_bytes[1000:] == list(kinds.tekken_bytes(path).values())
+    assert sampler.vocabulary.special_token_ids == set(range(1000))
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "token"),
+    [
+        ("tekken in transformers", "[INST]", 3),
+        ("mistral's sentencepiece", "[INST]", 3),
+        ("sentencepiece", "</s>", 2),
+        ("slow sentencepiece", "</s>", 2),
+        ("tiktoken", "<|end|>", kinds.TAGS["<|end|>"]),
+        ("tiktoken with lossy pieces", "<think>", kinds.TAGS["<think>"]),
+    ],
+)
+def test_a_special_token_and_its_text_give_each_other(kind, text, token):
+    vocabulary = Vocabulary(token + 1, tokenizer=tokenizer_of(kind))
+    assert token in vocabulary.special_token_ids
+    assert (vocabulary.encode(text), vocabulary.decode([token])) == ([token], text)
+
+
+def test_slow_tokenizers_that_mark_words(tmp_path):
+    (tmp_path / "words").write_text("[UNK]\na\n##b\n.\n")
+    (tmp_path / "vocab").write_text(json.dumps({"<unk>": 0, "a": 1, "b@@": 2, ".": 3}))
+    (tmp_path / "merges").write_text("#version\n")
+    word_piece = transformers.BertTokenizerLegacy(tmp_path / "words", clean_up_tokenization_spaces=True)
+    assert Vocabulary(4, tokenizer=word_piece).token_bytes[1:] == [b" a", b"b", b" ."]
+    bpe = transformers.CTRLTokenizer(tmp_path / "vocab", tmp_path / "merges")
+    assert Vocabulary(4, tokenizer=bpe).token_bytes[1:] == [b"a ", b"b", b". "]
+
+
+def test_a_piece_that_occurs_twice_has_both_its_ids():
+    tokenizer = Tokenizer(models.Unigram([("a", -1.0), ("b", -1.0), ("a", -2.0)]))
+    sampler = Sampler(3, tokenizer=tokenizer)
+    assert (masked(sampler), sampler.vocabulary.token_bytes) == (set(), [b"a", b"b", b"a"])
+
+
+@pytest.mark.parametrize(
+    ("pre_tokenizer", "decoder", "piece", "expected"),
+    [
+        (pre_tokenizers.ByteLevel(), None, "ĠÃ", b" \xc3"),
+        (pre_tokenizers.Metaspace(), None, "▁a", b" a"),
+        (pre_tokenizers.Metaspace(), decoders.Metaspace(), "<0xC3>", b"\xc3"),
+    ],
+)
+def test_a_decoder_that_leaves_out_a_step(pre_tokenizer, decoder, piece, expected):
+    tokenizer = Tokenizer(models.BPE({piece: 0}, [], byte_fallback=True))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer, decoder
+    assert Vocabulary(1, tokenizer=tokenizer).token_bytes == [expected]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"dry_multiplier": 0.8}, {"banned_phrases": "a"}, {"bad_words": "a"}, {"structured_outputs": {"regex": "a"}}],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_tokenizer_that_hides_its_bytes_is_refused_by_name_wherever_they_are_needed(fields):
+    sampler = Sampler(kinds.SMALL, tokenizer=kinds.unreadable())
+    assert masked(sampler) == {0, 1, 2}
+    with pytest.raises(InvalidRequest, match="cannot read the tokenizer LossyPieces"):
+        sampler.add(0, SamplingParams(**fields))
+
+
+@pytest.mark.parametrize("given", ["gpt2", object(), {"a": 0}])
+def test_what_is_no_tokenizer_is_refused_at_once(given):
+    with pytest.raises(ValueError, match=f"cannot read the tokenizer {type(given).__name__}: it is no tokenizer"):
+        Sampler(4, tokenizer=given)

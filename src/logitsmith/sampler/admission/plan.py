@@ -117,6 +117,7 @@ def _settings(params: SamplingParams, vocab_size: int, *, stats: bool) -> NDArra
         "penalised": penalties != (1, 0, 0) and params.penalty_last_n != 0,
         "lift": max([0.0, *(params.logit_bias or {}).values()]) if discourages else math.inf,
         "top_k": params.top_k if 0 < params.top_k < vocab_size else 0,
+        "top_p": max(params.top_p, 1e-30),  # the kernels need some mass to reach, and the likeliest token has this much
         "logprobs": NONE if params.logprobs is None else min(params.logprobs, vocab_size),
         "logprobs_mode": Mode[params.logprobs_mode.upper()],
     }

@@ -189,7 +189,7 @@ def load_engine(
         loaded.config.vocab_size,
         eos_token_ids=loaded.eos_token_ids,
         tokenizer=loaded.tokenizer,
-        processors=list(processors),
+        processors=processors,
         device=loaded.device,
         seed=seed,
         backend=backend,

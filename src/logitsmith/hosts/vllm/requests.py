@@ -24,6 +24,7 @@ class VllmRequest:
         self.error: str | None = None
         self._logged_error: str | None = None
         self._stops: StopChecker | None = None
+        self.digest = b""  # needed only where vLLM does not say which request has come back
         self.params = SamplingParams()
         with self._failing_on_error():
             self.params = translate(vllm_params)
@@ -35,7 +36,7 @@ class VllmRequest:
         with self._failing_on_error():
             tokens: dict[str, Any] = {"prompt_ids": prompt, "output_ids": output}
             if saved and self.params.seed is None:
-                snapshot = dataclasses.replace(saved.snapshot, params=self.params, **tokens)
+                snapshot = dataclasses.replace(saved.stream, params=self.params, **tokens)
                 # The new seed is for a false match with an identical request, which would otherwise draw the same.
                 self._sampler.restore(self, snapshot, seed=self._shared.seeds.getrandbits(63))
             else:
@@ -45,7 +46,7 @@ class VllmRequest:
 
     def save(self) -> Saved | None:
         """What it needs if vLLM preempts it. None if it was never admitted."""
-        return Saved(self._sampler.snapshot(self), self.error) if self in self._sampler else None
+        return Saved.of(self._sampler.snapshot(self), self.digest, self.error) if self in self._sampler else None
 
     def sync(self, output: list[int], start: int = 0) -> None:
         with self._failing_on_error():

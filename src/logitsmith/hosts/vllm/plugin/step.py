@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from logitsmith.hosts.common.handover import Handover, choose_handover, hand_over
-from logitsmith.hosts.common.preemption import Saved
+from logitsmith.hosts.common.preemption import Saved, request_digest
 from logitsmith.hosts.common.rows import force_tokens, select_rows, without_placeholders
 from logitsmith.hosts.vllm.requests import VllmRequest, describe
 from logitsmith.hosts.vllm.shared import SharedSampler
@@ -43,7 +43,8 @@ class PluginRequest(VllmRequest):
             # The V2 interface never says that a request has left, so its old object may still be open.
             others = (saved for each in self._open_requests if each.may_lead_to(output) and (saved := each.save()))
             prompt = without_placeholders(self.prompt, self._sampler.vocabulary.size)
-            saved = self._shared.removed.claim(self.params, prompt, output, others) if output else None
+            self.digest = request_digest(self.params, prompt)
+            saved = self._shared.removed.claim(self.digest, output, others) if output else None
             self.admit(prompt, output, saved)
         self.synced_length = len(output)
         return not self.error
@@ -55,7 +56,7 @@ class PluginRequest(VllmRequest):
 
     def save(self) -> Saved | None:
         saved = super().save()
-        return saved and Saved(saved.snapshot, saved.error or self.provisional_error)
+        return saved and saved._replace(error=saved.error or self.provisional_error)
 
     def remove(self) -> None:
         """Take it out of the sampler. vLLM does not say whether it has finished or will come back."""

@@ -1,7 +1,7 @@
 """However much of a request is bad, pydantic builds few errors: a million would hold the GIL for many seconds."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pydantic
 import pytest
@@ -157,12 +157,40 @@ def test_an_inner_model_that_allows_unknown_keys_never_gets_only_some():
         config_of(with_config(Config), {"inner": UNKNOWN})
 
 
-def test_the_first_of_very_many_errors_is_named():
+def test_a_config_with_a_validator_of_its_own_is_refused_at_its_first_fault():
     class Config(Inner):
+        sizes: list[int] = []
+        inners: list[Inner] = []
+
         @pydantic.model_validator(mode="before")
         @classmethod
         def _unchanged(cls, given):
             return given
+
+    for given in (UNKNOWN, {"sizes": BAD_ITEMS}, {"inners": [UNKNOWN] * 50}):
+        with pytest.raises(InvalidRequest, match=rf"^processors\.configured\.{next(iter(given))}") as refused:
+            config_of(with_config(Config), given)
+        assert errors_behind(refused.value) == 1
+
+
+def test_recursive_and_tagged_configs_are_read_as_pydantic_reads_them():
+    class Leaf(pydantic.BaseModel):
+        type: Literal["leaf"]
+        schema_: dict[str, str] = pydantic.Field({"type": "list"}, alias="schema")
+
+    class Config(pydantic.BaseModel):
+        type: Literal["node"] = "node"
+        fields: list[Annotated["Leaf | Config", pydantic.Field(discriminator="type")]]
+
+    given = {"fields": [{"type": "leaf"}, {"type": "node", "fields": [{"type": "leaf", "schema": {}}]}]}
+    assert config_of(with_config(Config), given) == Config.model_validate(given)
+
+
+def test_the_first_of_very_many_errors_is_named():
+    class Config(Inner):
+        @classmethod
+        def model_validate(cls, given, **options):
+            return super().model_validate(given, **options)
 
     with pytest.raises(InvalidRequest, match=r"^processors\.configured\.k0: unknown field, got 0$"):
         config_of(with_config(Config), {f"k{at}": at for at in range(5000)})

@@ -16,7 +16,7 @@ BAD = [
     ("no_such_field", 1),
     *((name, value) for name in FLOATS for value in (math.nan, math.inf, -math.inf)),
     *(("temperature", value) for value in (-0.1, "1", True, [1])),
-    *(("top_p", value) for value in (0, -0.5, 1.0001)),
+    *(("top_p", value) for value in (-1e-9, -0.5, 1.0001)),
     *(("min_p", value) for value in (-0.1, 1.1)),
     *(("top_k", value) for value in (-2, 1.5)),
     *((name, value) for name in ("frequency_penalty", "presence_penalty") for value in (-2.01, 2.01)),

@@ -11,12 +11,16 @@ from logitsmith.params.bulk import Items, field_keys, limit_unknown_keys
 from logitsmith.params.errors import brief, from_validation_error, refusal
 from logitsmith.params.structured import StructuredOutputs
 from logitsmith.params.types import (
+    IDS_IN_JSON,
     NUMERIC,
+    STRINGS_IN_JSON,
     AllowList,
     Biases,
+    Breakers,
     Count,
     CustomArguments,
     Cutoff,
+    EndMarkers,
     Fraction,
     Logprobs,
     Mass,
@@ -57,13 +61,13 @@ class SamplingParams(pydantic.BaseModel):
     include_stop_str_in_output: bool = _parameter(False, "engine", "Keep the stop string or token in the text.")
 
     allowed_token_ids: AllowList | None = _parameter(None, "masks", "Allow only these tokens, as for class labels.")
-    bad_words: Annotated[tuple[Phrase, ...], Items(most=limits.MAX_BAD_WORDS)] = _parameter(
+    bad_words: Annotated[tuple[Phrase, ...], Items(most=limits.MAX_BAD_WORDS), STRINGS_IN_JSON] = _parameter(
         (), "masks", "Forbid these words as the tokenizer spells them, bare and after a space."
     )
-    bad_words_ids: Annotated[tuple[TokenPhrase, ...], Items(most=limits.MAX_BAD_WORDS)] = _parameter(
+    bad_words_ids: Annotated[tuple[TokenPhrase, ...], Items(most=limits.MAX_BAD_WORDS), IDS_IN_JSON] = _parameter(
         (), "masks", "Forbid these token sequences."
     )
-    banned_phrases: Annotated[tuple[Phrase, ...], Items(most=limits.MAX_BANNED_PHRASES)] = _parameter(
+    banned_phrases: Annotated[tuple[Phrase, ...], Items(most=limits.MAX_BANNED_PHRASES), STRINGS_IN_JSON] = _parameter(
         (), "masks", "Forbid these strings in the text, however they are tokenised."
     )
     banned_phrases_ignore_case: bool = _parameter(False, "masks", "Match `banned_phrases` in any letter case.")
@@ -102,7 +106,7 @@ class SamplingParams(pydantic.BaseModel):
     dry_penalty_last_n: Annotated[int, Field(ge=-1, le=limits.MAX_COUNT), NUMERIC] = _parameter(
         -1, "penalties", "Look for repeats in this many recent tokens; -1 is all of them."
     )
-    dry_sequence_breakers: Annotated[tuple[Phrase, ...], Items(most=limits.MAX_MARKERS)] | None = _parameter(
+    dry_sequence_breakers: Breakers | None = _parameter(
         None, "penalties", 'Strings that a repeat cannot span; by default newline, `:`, `"` and `*`.'
     )
 
@@ -112,7 +116,7 @@ class SamplingParams(pydantic.BaseModel):
     thinking_start: TextOrTokens | None = _parameter(
         None, "processors", "The marker that opens a thinking block, as text or token ids; by default `<think>`."
     )
-    thinking_end: Annotated[tuple[TextOrTokens, ...], Items(least=1, most=limits.MAX_MARKERS)] | None = _parameter(
+    thinking_end: EndMarkers | None = _parameter(
         None, "processors", "Markers that end a block, of which the first is forced; by default `</think>`."
     )
     thinking_closing_phrase: TextOrTokens | None = _parameter(
@@ -144,7 +148,9 @@ class SamplingParams(pydantic.BaseModel):
     top_k: Annotated[int, Field(ge=-1), NUMERIC] = _parameter(
         0, "truncation", "Keep this many of the likeliest tokens; 0 and -1 keep all."
     )
-    top_p: Mass = _parameter(1.0, "truncation", "Keep the fewest likeliest tokens whose mass reaches this.")
+    top_p: Fraction = _parameter(
+        1.0, "truncation", "Keep the fewest likeliest tokens whose mass reaches this; 0 keeps one."
+    )
     typical_p: Mass = _parameter(1.0, "truncation", "Keep this mass of tokens whose surprise is nearest the entropy.")
     epsilon_cutoff: Cutoff = _parameter(0.0, "truncation", "Drop tokens less likely than this; 0.0003 is usual.")
     eta_cutoff: Cutoff = _parameter(0.0, "truncation", "As `epsilon_cutoff`, but gentler when the entropy is high.")
@@ -190,6 +196,9 @@ class SamplingParams(pydantic.BaseModel):
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         return self.replace(**(update or {}))  # pydantic's own copy would skip the checks
+
+    def __deepcopy__(self, memo: Any = None) -> Self:
+        return self.__copy__()  # a deep copy of frozen data could be changed
 
     def __repr_args__(self) -> Any:
         return [(name, value) for name, value in self if value != _default(name)]

@@ -8,7 +8,8 @@ from pydantic import Field
 
 from logitsmith.params import limits
 from logitsmith.params.bulk import field_keys, limit_unknown_keys
-from logitsmith.params.types import parse_json, plain_json
+from logitsmith.params.frozen import frozen
+from logitsmith.params.types import parse_json, plain_json, strings_in_json
 
 
 class StructuredOutputs(pydantic.BaseModel):
@@ -16,7 +17,9 @@ class StructuredOutputs(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", serialize_by_alias=True)
 
-    json_schema: dict[str, Any] | None = Field(None, alias="json", description="A JSON schema; `{}` is any value.")
+    json_schema: Annotated[dict[str, Any], pydantic.AfterValidator(frozen)] | None = Field(
+        None, alias="json", description="A JSON schema; `{}` is any value."
+    )
     json_object: Literal[True] | None = Field(None, description="Any JSON object.")
     regex: Annotated[str, Field(min_length=1)] | None = Field(None, description="A regular expression.")
     choice: Annotated[tuple[str, ...], Field(min_length=1, fail_fast=True)] | None = Field(
@@ -38,6 +41,9 @@ class StructuredOutputs(pydantic.BaseModel):
             value = parse_json(plain_json(value, 2 * limits.MAX_GRAMMAR_BYTES))
         elif info.field_name == "json_object" and value is False:
             return None
+        elif info.field_name == "choice" and isinstance(value, str):
+            value = strings_in_json(value)
+            value = [value] if isinstance(value, str) else value
         return plain_json(value, limits.MAX_GRAMMAR_BYTES)
 
     @pydantic.model_validator(mode="after")
@@ -45,3 +51,6 @@ class StructuredOutputs(pydantic.BaseModel):
         if sum(value is not None for _, value in self) != 1:
             raise ValueError("must hold exactly one of json, json_object, regex, choice and grammar")
         return self
+
+    def __deepcopy__(self, memo: Any = None) -> Self:
+        return self.__copy__()  # a deep copy of frozen data could be changed

@@ -2,24 +2,16 @@
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, NoReturn
+from contextlib import suppress
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, WrapValidator
 
 from logitsmith.params import limits
 from logitsmith.params.bulk import Items
+from logitsmith.params.frozen import FrozenDict, frozen
 
-
-class FrozenDict(dict[Any, Any]):
-    """A dict that refuses changes, yet pickles and serialises as a plain one."""
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("SamplingParams is immutable")
-
-    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FrozenDict, (dict(self),)
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def _not_text_or_flag(value: Any) -> Any:
@@ -44,11 +36,33 @@ def _either_form(value: Any, validate: Callable[[Any], Any]) -> Any:
         raise ValueError(f"must be 1 to {limits.MAX_PHRASE_LENGTH:,} characters or token ids") from None
 
 
+def _as_json_list(value: Any) -> list[Any] | None:
+    if isinstance(value, str) and len(value) <= limits.MAX_CUSTOM_BYTES and value.lstrip().startswith("["):
+        with suppress(ValueError):
+            return list(parse_json(value))
+    return None
+
+
+def _ids_in_json(value: Any) -> Any:
+    """Some clients send a list as its JSON text, since hosts pass on only flat values."""
+    return value if (items := _as_json_list(value)) is None else items
+
+
+def strings_in_json(value: Any) -> Any:
+    """As `_ids_in_json`. Any other text, such as `[INST]`, `[1]` or `[]`, is one string."""
+    items = _as_json_list(value)
+    return items if items and set(map(type, items)) == {str} else value
+
+
+def _breakers_in_json(value: Any) -> Any:
+    return [] if _as_json_list(value) == [] else strings_in_json(value)
+
+
 def plain_json(value: Any, max_bytes: int) -> Any:
     """A private copy of `value` as strict JSON data, within the limits on size and depth."""
     level, count = [value], 0
     for _ in range(limits.MAX_JSON_DEPTH + 1):
-        level = [child for node in level for child in _children(node)]
+        level = [child for node in level if type(node) not in _SCALARS for child in _children(node)]
         count += len(level)
         if not level or 2 * count > max_bytes:  # each item takes a character, and a comma or a bracket
             break
@@ -92,6 +106,7 @@ def _as_data(value: Any) -> Any:
 
 # Constraints come before validators in each `Annotated`, so that they reach the JSON schema.
 NUMERIC = BeforeValidator(_not_text_or_flag)
+IDS_IN_JSON, STRINGS_IN_JSON = BeforeValidator(_ids_in_json), BeforeValidator(strings_in_json)
 
 Count = Annotated[int, Field(ge=0, le=limits.MAX_COUNT), NUMERIC]
 TokenId = Count
@@ -102,11 +117,13 @@ Cutoff = Annotated[float, Field(ge=0, lt=1), NUMERIC]
 Penalty = Annotated[float, Field(ge=-2, le=2), NUMERIC]
 Logprobs = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS), NUMERIC]
 
-TokenIds = Annotated[tuple[TokenId, ...], Items(most=limits.MAX_TOKEN_LIST)]
-AllowList = Annotated[tuple[TokenId, ...], Items(least=1, most=limits.MAX_TOKEN_LIST)]
+TokenIds = Annotated[tuple[TokenId, ...], Items(most=limits.MAX_TOKEN_LIST), IDS_IN_JSON]
+AllowList = Annotated[tuple[TokenId, ...], Items(least=1, most=limits.MAX_TOKEN_LIST), IDS_IN_JSON]
 Phrase = Annotated[str, Field(min_length=1, max_length=limits.MAX_PHRASE_LENGTH)]
 TokenPhrase = Annotated[tuple[TokenId, ...], Items(least=1, most=limits.MAX_PHRASE_LENGTH)]
 TextOrTokens = Annotated[Phrase | TokenPhrase, WrapValidator(_either_form)]
+Breakers = Annotated[tuple[Phrase, ...], Items(most=limits.MAX_MARKERS), BeforeValidator(_breakers_in_json)]
+EndMarkers = Annotated[tuple[TextOrTokens, ...], Items(least=1, most=limits.MAX_MARKERS), STRINGS_IN_JSON]
 
 Biases = Annotated[
     dict[
@@ -119,5 +136,5 @@ Biases = Annotated[
 CustomArguments = Annotated[
     dict[str, Any],
     Field(fail_fast=True),
-    AfterValidator(lambda value: FrozenDict(plain_json(value, limits.MAX_CUSTOM_BYTES))),
+    AfterValidator(lambda value: frozen(plain_json(value, limits.MAX_CUSTOM_BYTES))),
 ]

@@ -32,7 +32,9 @@ def as_list(processors: Any) -> list[Any]:
     if processors is None:
         return []
     if isinstance(processors, Mapping):
-        raise TypeError("processors must be classes or strings that name them; a request's configs go in its parameters")
+        raise TypeError(
+            "processors must be classes or strings that name them; a request's configs go in its parameters"
+        )
     return list(processors) if isinstance(processors, Iterable) and not isinstance(processors, str) else [processors]
 
 

@@ -36,7 +36,9 @@ class Registry:
 
     def __init__(self, processors: Iterable[Any] = (), *, with_plug_ins: bool = True) -> None:
         plug_ins = loading.installed() if with_plug_ins else []
-        given = [processor for processor in map(loading.load, loading.as_list(processors)) if processor not in BUILT_INS]
+        given = [
+            processor for processor in map(loading.load, loading.as_list(processors)) if processor not in BUILT_INS
+        ]
         # Naming an installed plug-in, to give it settings or a place in the order, does not register it twice.
         plug_ins = [plug_in for plug_in in plug_ins if _origin(plug_in) not in map(_origin, given)]
         # Those that lack a required setting are not offered: installing a package must not stop every sampler.

@@ -1,8 +1,9 @@
 import pytest
 import torch
+import transformers
 
 from logitsmith import InvalidRequest, Sampler, SamplingParams
-from tests.processors.toy import Toy, sentence_piece
+from tests.processors.toy import Toy, byte_level, sentence_piece
 
 X, OPEN, CLOSE, TOOL, WRAP, EOS = range(6)
 THINK, UNTHINK = ["<", "think", ">"], ["</", "think", ">"]
@@ -171,3 +172,40 @@ class TestWithAGrammar:
         fields = {"thinking_token_budget": 2, "thinking_closing_phrase": "Done."}
         toy.start(structured_outputs={"regex": "<think>x*</think>ok"}, **fields)
         assert toy.run(20, likes=["x", "think", "<", ">", "ok", "<eos>"]) == "<think>xx</think>ok<eos>"
+
+
+def _with_template(template):
+    tokenizer = byte_level()
+    tokenizer.add_tokens(["<user>", "<bot>"])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
+
+
+PLAIN_TURNS = "{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}"
+TAGGED_TURNS = "{% for m in messages %}<user>{{ m.content }}{% endfor %}{{ '<bot><think>' if add_generation_prompt }}"
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "is_open"),
+    [
+        (None, "What is <think>?<pad>bot:", False),  # a special token that is no EOS ends the user's turn
+        (None, "What is <think>?<pad>bot:<think>", True),
+        (None, "Is it so? <think>", True),
+        (PLAIN_TURNS, "[INST] What is <think>? [/INST]", False),
+        (PLAIN_TURNS, "[INST] What is </think>? [/INST] <think>a<pad>b", True),
+        (PLAIN_TURNS, "[INST] Look it up. [/INST] <tool> <think> is a tag.<pad>", False),
+        (PLAIN_TURNS, "Is it so? <think>", True),
+        (TAGGED_TURNS, "<user>What is <think>?<bot>", False),
+        (TAGGED_TURNS, "<user>What is <think>?<bot><think>", True),
+    ],
+)
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_only_a_marker_in_the_assistants_turn_opens_a_block(template, prompt, is_open, as_ids):
+    tokenizer = _with_template(template)
+    sampler = Sampler(len(tokenizer), eos_token_ids=tokenizer.encode("<eos>"), tokenizer=tokenizer)
+    start, end = map(tokenizer.encode, ("<think>", "</think>"))
+    markers = {"thinking_start": start, "thinking_end": [end]} if as_ids else {}
+    language = {"structured_outputs": {"choice": ["ok"]}, "structured_outputs_after_thinking": True}
+    for row, fields in enumerate([{"thinking_token_budget": 0}, language]):
+        sampler.add(row, SamplingParams(**fields, **markers), prompt_ids=tokenizer.encode(prompt))
+    budget, grammar = sampler.probabilities(torch.zeros(2, len(tokenizer)), [0, 1])
+    assert (budget[end[0]] == 1, grammar[ord("x")] > 0) == (is_open, is_open)

@@ -12,6 +12,7 @@ from logitsmith.contracts import Vocabulary
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.processors.prefixes import any_starts_with
+from logitsmith.processors.thinking.turns import Turns
 
 Marker = str | tuple[int, ...]
 
@@ -36,7 +37,6 @@ class Markers:
     """If any marker is text, all are matched on the tokens' bytes, however those are split. Otherwise on ids."""
 
     def __init__(self, config: MarkerConfig, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
         self.start_ids = token_ids(config.start, vocabulary, "thinking_start")
         self.end_ids = [token_ids(end, vocabulary, "thinking_end") for end in config.ends]
         self.on_text = any(isinstance(marker, str) for marker in (config.start, *config.ends))
@@ -47,6 +47,7 @@ class Markers:
         self._finders = {
             inside: re.compile(b"|".join(map(re.escape, patterns))) for inside, patterns in self._awaited.items()
         }
+        self._turns = Turns(vocabulary, [self.start_ids, *self.end_ids])
 
     def advance(self, place: Place, token: int) -> tuple[Place, bool]:
         """The place after one more token, and whether that token ended a block."""
@@ -56,11 +57,8 @@ class Markers:
         return Place(inside, self._tail(text, inside)), ended
 
     def after_prompt(self, prompt_ids: Sequence[int]) -> tuple[Place, int]:
-        """The place at the prompt's end, and the size of the block that its last turn leaves open, if any."""
-        turn = list(prompt_ids)[::-1]
-        for eos in self._vocabulary.eos_token_ids:
-            turn = turn[: turn.index(eos)] if eos in turn else turn
-        pieces = list(map(self.spell, reversed(turn)))
+        """The place at the prompt's end, and the size of the block that the assistant's turn leaves open, if any."""
+        pieces = list(map(self.spell, self._turns.last(prompt_ids)))
         text = b"".join(pieces)
         _, opener, thought = text.rpartition(self._start)
         if not opener or self._finders[True].search(thought):

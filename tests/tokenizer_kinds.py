@@ -14,6 +14,8 @@ import transformers
 from sentencepiece import sentencepiece_model_pb2
 from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 
+from tests.engine.tiny import save_model
+
 DATA = Path(mistral_common.__file__).with_name("data")
 SENTENCEPIECE = DATA / "tokenizer.model.v1"  # 32,000 pieces, with byte fallback
 SMALL = 4000  # ids kept of Tekken's, so that it loads at once
@@ -147,3 +149,15 @@ def tokenizer_of(kind):
 def unreadable():
     """Neither its pieces nor its encoding's ids say which part of a character a token is."""
     return LossyPieces(shift=3)
+
+
+def save_model_with(kind, folder, **settings):
+    """A tiny Mistral model, whose folder holds only `tekken.json` or only a SentencePiece tokenizer."""
+    save_model(folder, "mistral", vocab_size=SMALL + 1000 if kind == "tekken" else 32_000, eos_token_id=2, **settings)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
+        (folder / name).unlink()
+    if kind == "tekken":
+        shutil.copy(tekken_file(), folder)
+    else:
+        fast_sentencepiece().save_pretrained(folder)
+    return folder

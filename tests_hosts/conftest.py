@@ -8,6 +8,7 @@ _ONLY = {
     "test_real_model.py": {"v1"},
     "test_ranks.py": {"v1"},
     "test_spyre.py": {"v1"},
+    "test_tekken.py": {"v1"},
     "test_v2_sampler.py": {"v2", "latest"},
 }
 

@@ -107,6 +107,14 @@ def has_prefix_space(vocabulary: Vocabulary) -> bool:
 
 
 @once_per_vocabulary
+def spaced_tokens(vocabulary: Vocabulary) -> NDArray[np.int64]:
+    """The tokens whose first byte would be a prefix space at the start of a text, in order."""
+    spellings = vocabulary.token_bytes if has_prefix_space(vocabulary) else ()
+    spaced = {token for token, data in enumerate(spellings) if data.startswith(b" ")}
+    return np.array(sorted(spaced - vocabulary.special_token_ids), np.int64)
+
+
+@once_per_vocabulary
 def known_tokens(vocabulary: Vocabulary) -> NDArray[np.bool_] | None:
     """Which ids the tokenizer has, or None if it has them all. Models pad their logits past the tokenizer."""
     if vocabulary.tokenizer is None:
@@ -139,7 +147,9 @@ class _GuidanceSource:
     bos_token_id = None
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.tokens = [*vocabulary.token_bytes, b"<|grammar_end|>"]
+        # After the EOS comes a twin of each spaced token, without the space, for the start of a chat reply.
+        twins = (vocabulary.token_bytes[token][1:] for token in spaced_tokens(vocabulary).tolist())
+        self.tokens = [*vocabulary.token_bytes, b"<|grammar_end|>", *twins]
         self.eos_token_id = vocabulary.size
         # As in llguidance's own reading, added tags such as <think> are not text, and a Lark grammar can name them.
         added = (token for token in reader_of(vocabulary).added_tokens() if token < vocabulary.size)

@@ -6,10 +6,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jinja2
+import pydantic
 
 from logitsmith.contracts import Vocabulary
-from logitsmith.params import InvalidRequest
+from logitsmith.contracts.chat import has_chat_template, render_chat
+from logitsmith.contracts.readers import MistralReader
+from logitsmith.contracts.vocabulary import has_prefix_space, reader_of
+from logitsmith.params import InvalidRequest, SamplingParams
+from logitsmith.params.bulk import holds_more_items
 from logitsmith.params.errors import brief, refusal
 
 PROMPT_KEYS = ("prompt", "messages", "chat_template_kwargs", "output_ids")
@@ -17,16 +21,23 @@ PROMPT_KEYS = ("prompt", "messages", "chat_template_kwargs", "output_ids")
 Prompt = str | Sequence[int] | Mapping[str, Any]
 _RESERVED_TEMPLATE_KWARGS = ("chat_template", "tokenize", "return_assistant_tokens_mask")
 _PIECE = 2**15  # characters that are tokenised at a time, when a long text is only counted
+_ITEMS_PER_TOKEN = 3  # a message is an item, and so are its role and its content
+_SPARE_ITEMS = 2**16  # for what a template is given and does not write
 
 
 class PromptEncoder:
     """Refuses a prompt of more than `limit` tokens, and calls that limit by `limit_name`."""
 
     def __init__(self, vocabulary: Vocabulary, limit: int, limit_name: str = "the context") -> None:
-        self._tokenizer = vocabulary.tokenizer
+        self._vocabulary, self._tokenizer = vocabulary, vocabulary.tokenizer
         self._size = vocabulary.size
         self._limit, self._limit_text = limit, f"{limit_name} of {limit:,}"
         self._longest_token = max(map(len, vocabulary.token_bytes))
+        self._is_mistral = isinstance(reader_of(vocabulary), MistralReader)
+        self._has_prefix_space = has_prefix_space(vocabulary)
+        # The token that the tokenizer puts before a text, if any. Its `bos_token_id` may be another, or go unused.
+        first = self._ids("prompt", "a", special=True)[:1]
+        self._bos = first[0] if first and first != self._ids("prompt", "a", special=False)[:1] else None
 
     def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> tuple[list[int], list[int]]:
         """The prompt's ids, and the output ids to continue from. Only plain text gets the tokenizer's BOS and such."""
@@ -37,13 +48,23 @@ class PromptEncoder:
         prompt_ids, output_ids = self._prompt_ids(fields, add_special_tokens), fields.get("output_ids")
         return prompt_ids, [] if output_ids is None else self._checked_ids("output_ids", output_ids)
 
+    def params_for(self, prompt: Prompt, params: SamplingParams) -> SamplingParams:
+        """`params`, with `strip_prefix_space` on if the output starts a chat reply."""
+        if not self._has_prefix_space or not isinstance(prompt, Mapping) or prompt.get("messages") is None:
+            return params
+        options = prompt.get("chat_template_kwargs")
+        if params.strip_prefix_space or (isinstance(options, Mapping) and options.get("continue_final_message")):
+            return params
+        # `replace` would validate every field again, however large.
+        return pydantic.BaseModel.model_copy(params, update={"strip_prefix_space": True})
+
     def _prompt_ids(self, fields: Mapping[str, Any], special: bool) -> list[int]:
         prompt, messages, options = (fields.get(key) for key in ("prompt", "messages", "chat_template_kwargs"))
         if (prompt is None) == (messages is None):
             raise InvalidRequest("prompt: give either prompt or messages", "prompt")
         ids: Any
         if messages is not None:
-            field, ids = "messages", self._tokenize("messages", self._render(messages, options), special=False)
+            field, ids = "messages", self._conversation_ids(messages, options)
         elif options is not None:
             raise refusal("chat_template_kwargs", options, "applies only to messages")
         else:
@@ -54,15 +75,19 @@ class PromptEncoder:
         return checked
 
     def _tokenize(self, field: str, text: str, special: bool) -> list[int]:
+        self._check_text(field, text)
+        ids = self._ids(field, text, special) if text else []
+        return ids[1:] if special and ids[:2] == [self._bos, self._bos] else ids
+
+    def _check_text(self, field: str, text: str) -> None:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise refusal(field, text[error.start : error.end], "must be valid Unicode") from None
-        if self._is_surely_too_long(text):
+        if self._is_surely_too_long(field, text):
             raise InvalidRequest(f"{field}: {len(text):,} characters exceed {self._limit_text} tokens", field)
-        return self._ids(text, special) if text else []
 
-    def _is_surely_too_long(self, text: str) -> bool:
+    def _is_surely_too_long(self, field: str, text: str) -> bool:
         """A tokenizer needs some 200 bytes for each character, so a long text is first counted piece by piece."""
         if len(text) > self._limit * self._longest_token:
             return True
@@ -70,11 +95,17 @@ class PromptEncoder:
             return False
         pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
         # A cut can add tokens: those that the token across it falls into, and a few where the next piece starts anew.
-        counts = (len(self._ids(piece, special=False)) - 2 * self._longest_token for piece in pieces)
+        counts = (len(self._ids(field, piece, special=False)) - 2 * self._longest_token for piece in pieces)
         return any(total > self._limit for total in itertools.accumulate(counts))
 
-    def _ids(self, text: str, special: bool) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
+    def _ids(self, field: str, text: str, special: bool) -> list[int]:
+        try:
+            # Mistral's tokenizers read a control token's text as plain text, which is wrong for a rendered template.
+            if self._is_mistral and text.startswith(self._tokenizer.bos_token):
+                return reader_of(self._vocabulary).encode(text)
+            return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
+        except ValueError as error:  # as from tiktoken's regex, on a very long run of spaces
+            raise InvalidRequest(f"{field}: the tokenizer refused it: {brief(str(error))}", field) from None
 
     def _checked_ids(self, field: str, ids: Any) -> list[int]:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
@@ -87,22 +118,39 @@ class PromptEncoder:
                 raise refusal(field, token_id, f"token ids must be integers in [0, {self._size})")
         return list(map(operator.index, ids))
 
-    def _render(self, messages: Any, options: Any) -> str:
-        _check_messages(messages)
+    def _conversation_ids(self, messages: Any, options: Any) -> list[int]:
         options = {} if options is None else options
-        if not isinstance(options, Mapping):
-            raise refusal("chat_template_kwargs", options, "must be an object")
-        for key in _RESERVED_TEMPLATE_KWARGS:  # a template is code, and no request may carry code
-            if key in options:
-                raise refusal("chat_template_kwargs", key, "must hold only the template's own variables")
-        if not self._tokenizer.chat_template:
+        self._check_size(messages, options)
+        _check_messages(messages)
+        _check_options(options)
+        if not has_chat_template(self._vocabulary):
             raise InvalidRequest("messages: this model has no chat template, so give it a plain prompt", "messages")
         options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+        if self._is_mistral:  # it tokenises as it renders
+            self._check_text("messages", "\n".join(message["content"] for message in messages))
         try:
-            return str(self._tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            rendered = render_chat(self._vocabulary, list(messages), options)
+        except ValueError as error:
             reason = brief(str(error))
             raise InvalidRequest(f"messages: the model's chat template refused them: {reason}", "messages") from None
+        return self._tokenize("messages", rendered, special=False) if isinstance(rendered, str) else rendered
+
+    def _check_size(self, messages: Any, options: Any) -> None:
+        """A template can take seconds over what could never fit: each message or item that it writes takes a token."""
+        if isinstance(messages, list | tuple) and len(messages) > self._limit:
+            raise InvalidRequest(f"messages: {len(messages):,} messages exceed {self._limit_text} tokens", "messages")
+        most = _ITEMS_PER_TOKEN * self._limit + _SPARE_ITEMS
+        for field, value in (("messages", messages), ("chat_template_kwargs", options)):
+            if holds_more_items(value, most):
+                raise InvalidRequest(f"{field}: over {most:,} nested items exceed {self._limit_text} tokens", field)
+
+
+def _check_options(options: Any) -> None:
+    if not isinstance(options, Mapping):
+        raise refusal("chat_template_kwargs", options, "must be an object")
+    for key in _RESERVED_TEMPLATE_KWARGS:  # a template is code, and no request may carry code
+        if key in options:
+            raise refusal("chat_template_kwargs", key, "must hold only the template's own variables")
 
 
 def _check_messages(messages: Any) -> None:

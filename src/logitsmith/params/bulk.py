@@ -40,6 +40,19 @@ def limit_unknown_keys(given: Mapping[str, Any], known: Container[str]) -> dict[
     return kept
 
 
+def holds_more_items(value: Any, most: int) -> bool:
+    """Whether nested lists and mappings hold more than `most` items in all. No more than that many are looked at."""
+    waiting, count = [value], 0
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, list | tuple | Mapping):
+            count += len(node)
+            if count > most:
+                return True
+            waiting += node.values() if isinstance(node, Mapping) else node
+    return False
+
+
 @functools.lru_cache
 def field_keys(model: type[BaseModel]) -> frozenset[str]:
     """The keys under which one of our own models takes its fields."""

@@ -59,6 +59,9 @@ class SamplingParams(pydantic.BaseModel):
     ignore_eos: bool = _parameter(False, "engine", "Go on past EOS, as benchmarks of a fixed length do.")
     skip_special_tokens: bool = _parameter(True, "engine", "Leave special tokens out of the text.")
     include_stop_str_in_output: bool = _parameter(False, "engine", "Keep the stop string or token in the text.")
+    strip_prefix_space: bool = _parameter(
+        False, "engine", "The output starts a text, so SentencePiece's first space is not part of it; on for chats."
+    )
 
     allowed_token_ids: AllowList | None = _parameter(None, "masks", "Allow only these tokens, as for class labels.")
     bad_words: Annotated[tuple[Phrase, ...], Items(most=limits.MAX_BAD_WORDS), STRINGS_IN_JSON] = _parameter(

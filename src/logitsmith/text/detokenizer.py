@@ -3,15 +3,30 @@
 import codecs
 from collections.abc import Container, Sequence
 
+from logitsmith.contracts import Vocabulary
+from logitsmith.contracts.vocabulary import has_prefix_space
+
 
 class Detokenizer:
     """Decodes the tokens' own bytes, so a token costs the same whatever came before it, even invalid UTF-8."""
 
-    def __init__(self, token_bytes: Sequence[bytes], skipped: Container[int] = ()) -> None:
+    def __init__(self, token_bytes: Sequence[bytes], skipped: Container[int] = (), strip_space: bool = False) -> None:
+        """With `strip_space`, a space at the very start is left out."""
+        self._strip_space = strip_space
         self._token_bytes = token_bytes
         self._skipped = skipped
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token_id: int) -> str:
         """The characters that this token completes."""
-        return "" if token_id in self._skipped else self._utf8.decode(self._token_bytes[token_id])
+        if token_id in self._skipped:
+            return ""
+        data = self._token_bytes[token_id]
+        if self._strip_space and data:
+            data, self._strip_space = data.removeprefix(b" "), False
+        return self._utf8.decode(data)
+
+
+def strips_space(params: object, vocabulary: Vocabulary) -> bool:
+    """Whether the output's first space is not text. A host's own parameters have no such field."""
+    return getattr(params, "strip_prefix_space", False) and has_prefix_space(vocabulary)

@@ -21,7 +21,7 @@ from logitsmith.sampler import Sampler
 
 logger = logging.getLogger("logitsmith")
 
-_LEFT_TO_GENERATE = in_stages("engine", "observe") - {"stop_token_ids", "ignore_eos"}
+_LEFT_TO_GENERATE = in_stages("engine", "observe") - {"stop_token_ids", "ignore_eos", "strip_prefix_space"}
 # The score of EOS in a row that has failed: the only one left to sample, yet a beam that takes it loses to any other.
 _FAILED_SCORE = -1e9
 

@@ -23,6 +23,7 @@ _APPLIED_BY_VLLM = {
 _UNAVAILABLE = {
     "logprobs_mode": "is set for the whole engine in vLLM, with --logprobs-mode",
     "structured_outputs_after_thinking": "is set for the whole engine in vLLM, with --reasoning-parser",
+    "strip_prefix_space": "cannot change the text that vLLM returns",
     "stats": "cannot be returned through vLLM",
 }
 _WORKER_ONLY = ("penalty_last_n", "penalty_exempt_ids")
@@ -131,6 +132,6 @@ def _own_fields(vllm_params: Any, also_refused: dict[str, str]) -> dict[str, Any
     own = nested_fields(vllm_params.extra_args)
     for name, value in own.items():
         reason = "is applied by vLLM, so set vLLM's own parameter" if name in _APPLIED_BY_VLLM else None
-        if reason := reason or _UNAVAILABLE.get(name) or also_refused.get(name):
+        if reason := _UNAVAILABLE.get(name) or reason or also_refused.get(name):
             raise refusal(f"extra_args.{NESTED_KEY}.{name}", value, reason)
     return own

@@ -9,6 +9,7 @@ import pydantic
 from numpy.typing import NDArray
 
 from logitsmith.contracts import Edits, History, Vocabulary
+from logitsmith.contracts.vocabulary import has_prefix_space
 from logitsmith.kernels import bitmask
 from logitsmith.params import SamplingParams, limits
 from logitsmith.processors.field_processor import FieldProcessor
@@ -24,12 +25,13 @@ class Ending(NamedTuple):
 
     begun: str = ""  # its longest end that is the start of a phrase
     pending: bytes = b""  # the bytes of an unfinished character
+    before_prefix_space: bool = False  # there is no text yet, and a space that comes first will not be text
 
 
 class Phrases:
     """Which tokens may follow a text. `hidden` tokens leave no text, so a phrase may span them."""
 
-    def __init__(self, phrases: Iterable[str], index: TokenIndex, hidden: frozenset[int]) -> None:
+    def __init__(self, phrases: Iterable[str], index: TokenIndex, hidden: frozenset[int], strip_space: bool) -> None:
         self._index, self._hidden, self._size = index, hidden, len(index.texts)
         self._whole = frozenset(map(index.fold, phrases))
         self._phrases = sorted(self._whole)
@@ -44,15 +46,33 @@ class Phrases:
         self._finishers = lru_cache(maxsize=_MOST_BEGUN)(self._find_finishers)
         self._continuations = lru_cache(maxsize=256)(self._find_continuations)
         self._mid_character = lru_cache(maxsize=64)(self._allowed_mid_character)
+        self.start = Ending(before_prefix_space=strip_space)
+        self._first = self._allowed_first() if strip_space else self._clean
 
     def advance(self, ending: Ending, token: int) -> Ending:
         if token in self._hidden:
             return ending
         text, pending = self._index.read(ending.pending, token)
+        if ending.before_prefix_space and not (text or pending):
+            return ending
+        text = text.removeprefix(" ") if ending.before_prefix_space else text
         return Ending(self._begun(ending.begun + text), pending)
 
     def allowed(self, ending: Ending) -> bitmask.Mask:
+        if ending.before_prefix_space:
+            return self._first
         return self._mid_character(ending) if ending.pending else self._allowed_after(ending.begun)
+
+    def _allowed_first(self) -> bitmask.Mask:
+        """A token may come first if the only phrases in it begin with its prefix space."""
+        spaced = (self._index.starting_with(phrase) for phrase in self._phrases[prefix_slice(self._phrases, " ")])
+        suspects = {token for tokens in spaced for token in tokens.tolist()}
+        cleared = [token for token in suspects if not self._holds_a_phrase(self._index.texts[token][1:])]
+        return self._clean | bitmask.from_ids(cleared, self._size)
+
+    def _holds_a_phrase(self, text: str) -> bool:
+        parts = (text[start:end] for end in range(len(text) + 1) for start in range(end))
+        return not self._whole.isdisjoint(parts)
 
     def _allowed_after(self, begun: str) -> bitmask.Mask:
         mask = self._clean.copy()
@@ -115,6 +135,7 @@ class BannedPhrases(FieldProcessor):
         ignore_case: bool
         hide_special: bool
         hide_eos: bool
+        strip_prefix_space: bool
 
     @classmethod
     def config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
@@ -125,16 +146,18 @@ class BannedPhrases(FieldProcessor):
             "ignore_case": params.banned_phrases_ignore_case,
             "hide_special": params.skip_special_tokens,
             "hide_eos": not (params.ignore_eos or params.include_stop_str_in_output),
+            "strip_prefix_space": params.strip_prefix_space,
         }
 
     @classmethod
     def prepare(cls, config: Config, vocabulary: Vocabulary) -> Phrases:
         index = index_of(vocabulary, config.ignore_case)
         hidden = vocabulary.special_token_ids if config.hide_special else frozenset[int]()
-        return Phrases(config.phrases, index, hidden.union(vocabulary.eos_token_ids if config.hide_eos else ()))
+        hidden = hidden.union(vocabulary.eos_token_ids if config.hide_eos else ())
+        return Phrases(config.phrases, index, hidden, config.strip_prefix_space and has_prefix_space(vocabulary))
 
     def __init__(self) -> None:
-        self._endings = [Ending()]  # before each output token, and after the last
+        self._endings = [self.prepared.start]  # before each output token, and after the last
 
     def edit(self, history: History, edits: Edits) -> None:
         edits.allow_mask(self.prepared.allowed(self._endings[-1]))

@@ -34,6 +34,7 @@ class Grammar:
         faults = [self.start.get_error()] if self.start.is_error() else self.start.get_grammar_warnings()
         if faults:
             raise ValueError(f"cannot be enforced: {reason(faults[0])}")
+        self.first_mask = self.start.compute_bitmask()
 
 
 def _compile(vocabulary: Vocabulary, lark: str) -> LLMatcher:
@@ -109,7 +110,7 @@ class Parser:
         waiting = [parser for parser in parsers if parser.needs_mask]
         if threads < 2 or len(waiting) < 2:
             return
-        masks = np.empty((len(waiting), bitmask.words(waiting[0].grammar.size + 1)), np.int32)
+        masks = np.empty((len(waiting), len(waiting[0].grammar.first_mask) // 4), np.int32)
         rows = [(parser.matcher, row) for row, parser in enumerate(waiting)]
         fill_next_token_bitmask_par(_executor(threads, os.getpid()), rows, masks)
         for parser, mask in zip(waiting, masks, strict=True):

@@ -30,6 +30,10 @@ class Preamble:
         self._inside = grammar.no_endings & ~self._overshooting(b"", range(len(texts)))
         self._allowed_inside = lru_cache(maxsize=32)(self._allowed_inside_after)
 
+    @property
+    def opener(self) -> int:
+        return self._markers.start_ids[0]
+
     def begin(self, prompt_ids: Sequence[int]) -> Progress:
         return Progress(self._markers.after_prompt(prompt_ids)[0], 0)
 

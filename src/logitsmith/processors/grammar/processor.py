@@ -6,17 +6,21 @@ from typing import Any, NamedTuple, Self
 import pydantic
 
 from logitsmith.contracts import Edits, History, Vocabulary
+from logitsmith.contracts.vocabulary import has_prefix_space
+from logitsmith.kernels import bitmask
 from logitsmith.params import SamplingParams
 from logitsmith.params.structured import StructuredOutputs
 from logitsmith.processors.field_processor import GroupedProcessor
 from logitsmith.processors.grammar.parser import Grammar, Parser
 from logitsmith.processors.grammar.preamble import Preamble, Progress
+from logitsmith.processors.grammar.prefix_space import PrefixSpace
 from logitsmith.processors.thinking.markers import MarkerConfig
 
 
 class Compiled(NamedTuple):
     grammar: Grammar
     preamble: Preamble | None
+    prefix_space: PrefixSpace | None
 
 
 class Structured(GroupedProcessor):
@@ -29,6 +33,7 @@ class Structured(GroupedProcessor):
         language: StructuredOutputs
         stop_token_ids: tuple[int, ...]
         after_thinking: MarkerConfig | None
+        strip_prefix_space: bool
 
     @classmethod
     def config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
@@ -38,46 +43,62 @@ class Structured(GroupedProcessor):
             "language": params.structured_outputs,
             "stop_token_ids": params.stop_token_ids,
             "after_thinking": MarkerConfig.given_in(params) if params.structured_outputs_after_thinking else None,
+            "strip_prefix_space": params.strip_prefix_space,
         }
 
     @classmethod
     def prepare(cls, config: Config, vocabulary: Vocabulary) -> Compiled:
         grammar = Grammar(config.language, vocabulary, (*vocabulary.eos_token_ids, *config.stop_token_ids))
         preamble = Preamble(config.after_thinking, grammar, vocabulary) if config.after_thinking else None
-        return Compiled(grammar, preamble)
+        if not (config.strip_prefix_space and has_prefix_space(vocabulary)):
+            return Compiled(grammar, preamble, None)
+        opener = preamble.opener if preamble else None
+        return Compiled(grammar, preamble, PrefixSpace(vocabulary, grammar.first_mask, grammar.endings, opener))
 
     def __init__(self) -> None:
-        grammar, self._preamble = self.prepared
+        grammar, self._preamble, prefix_space = self.prepared
         self.parser = Parser(grammar)
         # The output is the thinking preamble, then the answer. This is the progress before each token of the preamble,
         # and after its last. None at the end means that the preamble is over.
         self._progress: list[Progress | None] = [self._preamble.begin(self.prompt_ids) if self._preamble else None]
         self._answered = 0  # tokens of the answer, which the parser holds
+        self._prefix_space = None if (start := self._progress[0]) and start.place.inside else prefix_space
+        self._length = 0  # of the output, which may start with a prefix space that is in neither part
 
     def edit(self, history: History, edits: Edits) -> None:
+        if self._prefix_space and self._length:
+            self._prefix_space.check(history.output_ids[0])
+        mask = self._allowed()
+        edits.allow_mask(self._prefix_space.first_mask(mask) if self._prefix_space and not self._length else mask)
+
+    def _allowed(self) -> bitmask.Mask:
         progress = self._progress[-1]
         if self._preamble is None or progress is None or self._answered:
-            edits.allow_mask(self.parser.allowed())
-        elif progress.place.inside or progress.opened:
-            edits.allow_mask(self._preamble.allowed(progress))
-        else:  # the model may think, or answer at once
-            edits.allow_mask(self._preamble.allowed(progress) | self.parser.allowed())
+            return self.parser.allowed()
+        if progress.place.inside or progress.opened:
+            return self._preamble.allowed(progress)
+        return self._preamble.allowed(progress) | self.parser.allowed()  # the model may think, or answer at once
 
     def accept(self, token_id: int) -> None:
+        first = None if self._length else self._prefix_space
+        self._length += 1
+        if first and first.is_blank(token_id):
+            return
         progress = self._progress[-1]
         if self._preamble and progress and not self._answered:
-            progress, answers = self._preamble.advance(progress, token_id)
+            progress, answers = self._preamble.advance(progress, first.for_preamble(token_id) if first else token_id)
             if not answers:
                 self._progress.append(progress)
                 return
-        self.parser.push(token_id)
+        self.parser.push(first.for_parser(token_id) if first else token_id)
         self._answered += 1
 
     def rollback(self, count: int) -> None:
+        self._length -= count
         answered = min(count, self._answered)
         self.parser.pop(answered)
         self._answered -= answered
-        del self._progress[len(self._progress) - (count - answered) :]
+        del self._progress[max(len(self._progress) - (count - answered), 1) :]
 
     @classmethod
     def before_edits(cls, processors: Sequence[Self]) -> None:

@@ -63,6 +63,7 @@ class Engine:
         if not isinstance(params, SamplingParams):
             raise refusal("params", params, "must be SamplingParams")
         prompt_ids, output_ids = self._prompts.encode(prompt)
+        params = self._prompts.params_for(prompt, params)
         room = self.context - len(prompt_ids)
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         if len(output_ids) + (params.max_tokens != 0) > room:

@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from typing import Protocol
 
 from logitsmith.contracts import Vocabulary
-from logitsmith.text.detokenizer import Detokenizer
+from logitsmith.text.detokenizer import Detokenizer, strips_space
 from logitsmith.text.stop_strings import StopStrings
 
 
@@ -53,7 +53,7 @@ class StopChecker:
         self._special_stops: dict[int, str] = {}
         if vocabulary.tokenizer is not None and (wants_text or params.stop):
             skipped = vocabulary.special_token_ids if params.skip_special_tokens else ()
-            self._detokenizer = Detokenizer(vocabulary.token_bytes, skipped)
+            self._detokenizer = Detokenizer(vocabulary.token_bytes, skipped, strips_space(params, vocabulary))
             self._special_stops = special_stops(params, vocabulary)
             self._strings.push("".join(map(self._detokenizer.push, output_ids)), armed=False)
             self._strings.flush()

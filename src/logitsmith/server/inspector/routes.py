@@ -10,6 +10,7 @@ import pydantic_core
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 
 from logitsmith.contracts import Processor, TokenDetail
+from logitsmith.contracts.chat import has_chat_template
 from logitsmith.engine import Delta
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
@@ -77,7 +78,7 @@ def _describe(service: Service) -> Json:
     """The schemas from which the page builds its forms. A processor's `Settings` are the operator's, and stay out."""
     return {
         "model": service.model,
-        "chat": bool(service.vocabulary.tokenizer.chat_template),
+        "chat": has_chat_template(service.vocabulary),
         "params": SamplingParams.model_json_schema(),
         "processors": [_processor(each) for each in service.loop.engine.sampler.processors.values()],
     }

@@ -13,7 +13,7 @@ from logitsmith.engine import Delta, Request
 from logitsmith.server.openai.logprobs import Logprobs
 from logitsmith.server.openai.protocol import Body, CompletionRequest
 from logitsmith.telemetry.records import stats_json
-from logitsmith.text.detokenizer import Detokenizer
+from logitsmith.text.detokenizer import Detokenizer, strips_space
 
 Json = dict[str, Any]
 
@@ -139,7 +139,8 @@ class CompletionReply(Reply):
             return None
         if index not in self._cursors:
             skipped = self._vocabulary.special_token_ids if self._params.skip_special_tokens else ()
-            self._cursors[index] = _Cursor(Detokenizer(self._vocabulary.token_bytes, skipped), len(echo))
+            strip = strips_space(self._params, self._vocabulary)
+            self._cursors[index] = _Cursor(Detokenizer(self._vocabulary.token_bytes, skipped, strip), len(echo))
         offsets = [*_offsets_in(echo, echoed, self._vocabulary), *map(self._cursors[index].advance, delta.token_ids)]
         details = [*(delta.prompt_details or () if echoed else ()), *delta.details]
         return self._logprobs.for_completion(echoed + delta.token_ids, details, offsets, self._params.logprobs)

@@ -20,7 +20,7 @@ class RequestBuilder:
 
     def requests(self, body: Body, prompts: list[Any], reply_id: str) -> list[Request]:
         """One for each prompt. All are checked before any starts."""
-        params, requests = body.engine_params(), []
+        params, requests = self._encoder.params_for(prompts[0], body.engine_params()), []
         if len(prompts) > 1 and (key := (params.extra_args or {}).get("req_id")) is not None:
             raise refusal("extra_args.req_id", key, "names the log of one prompt, so it cannot go with a list of them")
         for position, prompt in enumerate(prompts):

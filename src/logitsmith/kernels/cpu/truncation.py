@@ -6,6 +6,7 @@ import numpy as np
 
 from logitsmith.kernels.cpu.compiler import inlined, kernel, spliced
 from logitsmith.kernels.cpu.draw import uniform
+from logitsmith.kernels.cpu.hot import HOT, keep_weight, weight_and_mean
 from logitsmith.kernels.cpu.memory import Slot
 from logitsmith.kernels.cpu.row import BLOCK, LARGEST, Row, largest, list_blocks, peak_of, read, writable
 from logitsmith.kernels.cpu.selection import ALL_TIES, BY_LOGIT, Cut, cut_at_count, cut_at_logit, cut_at_weight, keep
@@ -14,7 +15,6 @@ from logitsmith.kernels.cpu.weights import UNIT_SCALE, scale_of, total_weight, w
 from logitsmith.kernels.rng import XTC_LANE
 
 _BAND = 3.0  # nats: how much deeper each attempt at a nucleus looks
-_HOTTEST = 1e30  # weights are all equal long before this, and their logarithms still fit float32
 
 
 @inlined
@@ -82,28 +82,47 @@ def _temperature(row: Row, slot: Slot) -> float:
     return float(slot.temperature)
 
 
+@inlined
+def _total(row: Row, temperature: float) -> float:
+    return weight_and_mean(row, temperature)[0] if temperature > HOT else total_weight(row, scale_of(temperature))
+
+
+@inlined
+def _total_and_depth(row: Row, temperature: float) -> tuple[float, float]:
+    if temperature > HOT:
+        total, mean = weight_and_mean(row, temperature)
+        return total, -mean / temperature
+    return weight_and_depth(row, scale_of(temperature))
+
+
 @spliced
 def _top_p(row: Row, share: float, temperature: float) -> None:
-    scale = scale_of(temperature)
-    total = total_weight(row, scale)
+    total = _total(row, temperature)
     # The nucleus nearly always ends above 1/16 of the weight to be dropped.
     low = min(_logit_of(row, (1 - share) * total / 16, temperature), peak_of(row))
-    keep(row, BY_LOGIT, cut_at_weight(row, BY_LOGIT, scale, share * total, total, low, _BAND * temperature))
+    cut = cut_at_weight(row, BY_LOGIT, scale_of(temperature), share * total, total, low, _BAND * temperature)
+    if temperature > HOT:
+        keep_weight(row, BY_LOGIT, cut.key, share * total, temperature)
+    else:
+        keep(row, BY_LOGIT, cut)
 
 
 @spliced
 def _typical(row: Row, share: float, temperature: float) -> None:
-    temperature = min(temperature, _HOTTEST)
-    scale, step = scale_of(temperature), _BAND * temperature
-    total, depth = weight_and_depth(row, scale)
+    total, depth = _total_and_depth(row, temperature)
     # A token's surprise is as far from the entropy as its logit is from the mean logit.
-    centre = max(peak_of(row) - depth * temperature, -LARGEST)
-    keep(row, centre, Cut(cut_at_weight(row, centre, scale, share * total, total, -step / 8, step).key, ALL_TIES))
+    mean, step = -depth * temperature, _BAND * temperature
+    centre = max(peak_of(row) + mean, -LARGEST)
+    cut = cut_at_weight(row, centre, scale_of(temperature), share * total, total, -step / 8, step)
+    if temperature > HOT:
+        keep_weight(row, mean, cut.key, share * total, temperature)
+    else:
+        keep(row, centre, Cut(cut.key, ALL_TIES))
 
 
 @kernel
 def _xtc(row: Row, threshold: float, temperature: float) -> None:
-    weight = threshold * total_weight(row, scale_of(temperature))
+    weight = threshold * _total(row, temperature)
     if weight > 1:
         return
     least = max(cut_at_logit(row, _logit_of(row, weight, temperature)).key, -LARGEST)
@@ -153,10 +172,9 @@ def after_invariants(row: Row, slot: Slot, temperature: float) -> float:
     if slot.typical_p < 1:
         _typical(row, slot.typical_p, temperature)
     if slot.epsilon_cutoff > 0:
-        total = total_weight(row, scale_of(temperature))
-        _keep_from(row, _logit_of(row, slot.epsilon_cutoff * total, temperature))
+        _keep_from(row, _logit_of(row, slot.epsilon_cutoff * _total(row, temperature), temperature))
     if slot.eta_cutoff > 0:
-        total, depth = weight_and_depth(row, scale_of(temperature))
+        total, depth = _total_and_depth(row, temperature)
         weight = min(slot.eta_cutoff * total, math.sqrt(slot.eta_cutoff) * math.exp(-depth))
         _keep_from(row, _logit_of(row, weight, temperature))
     if slot.xtc_threshold <= 0.5 and uniform(slot, XTC_LANE) < slot.xtc_probability:

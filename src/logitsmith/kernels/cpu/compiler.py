@@ -9,6 +9,9 @@ from typing import Annotated, Any, TypeVar, cast, get_args, get_origin, get_type
 
 import numba
 from numba.core import event
+from numba.core.ccallback import CFunc
+
+from logitsmith.kernels.cpu.cache import cache_for
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -81,14 +84,22 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources if path.exists())).hexdigest()
 
 
-def entry_point(decorator: Any, signature: Any, function: Any, *, notice: str | None = None, **options: Any) -> Any:
-    """Compile `function` now with `numba.njit` or `numba.cfunc`, or load it from the cache."""
+def entry_point(decorator: Any, signature: Any, function: Any, *, notice: str | None = None) -> Any:
+    """Compile `function` now as `numba.njit` or `numba.cfunc` would, or load it from the cache.
+
+    Those decorators have no way to take a cache of ours, so their few steps are spelled out here.
+    """
     with event.install_listener("numba:run_pass", _Notice(notice)):
-        try:
-            return decorator(signature, cache=True, **_OPTIONS, **options)(function)
-        except Exception as error:  # no writable folder, a full disk or a damaged file; a real fault is raised again
-            logger.warning("logitsmith: cannot use the kernel cache (%s); set NUMBA_CACHE_DIR to a new folder", error)
-            return decorator(signature, **_OPTIONS, **options)(function)
+        if decorator is numba.cfunc:
+            compiled = CFunc(function, (signature.args, signature.return_type), locals={}, options=dict(_OPTIONS))
+            compiled._cache = cache_for(function)  # noqa: SLF001
+            compiled.compile()
+        else:
+            compiled = decorator(**_OPTIONS)(function)
+            compiled._cache = cache_for(function)  # noqa: SLF001
+            compiled.compile(signature)
+            compiled.disable_compile()
+    return compiled
 
 
 class _Notice(event.Listener):  # type: ignore[misc]

@@ -1,7 +1,7 @@
 """The normaliser log: a Valkey or Redis list for each choice, of `log_z,log_z_temperature,entropy` for each token."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,9 +14,14 @@ if TYPE_CHECKING:
 
 _MAX_TTL_SECONDS = 2**31 - 1
 _SOCKET_SECONDS = 5.0
+# The server checks `maxmemory` only as a script starts, so this bounds how far one call can take it past the limit.
+_RECORDS_PER_CALL = 1000
 
-# A list has no positions of its own, so each append is made conditional on the length, atomically. One call serves a
-# whole batch. ARGV is the expiry, then for each key the items to keep and the new ones.
+# A script with no header skips the check of `maxmemory` if its first write, such as a DEL, needs no memory.
+_HEADER = "#!lua"
+# A list has no positions of its own, so each append is made conditional on the length, atomically. ARGV is the expiry,
+# then for each key the items to keep and the new ones. A script that fails is not undone, so the first EXPIRE is there
+# to fail before a list is made, if an ACL forbids the command.
 _APPEND = """
 local results = {}
 for i, key in ipairs(KEYS) do
@@ -26,19 +31,32 @@ for i, key in ipairs(KEYS) do
   elseif redis.call('LLEN', key) < kept then
     results[i] = 2
   else
+    redis.call('EXPIRE', key, ARGV[1])
     if kept == 0 then redis.call('DEL', key) else redis.call('LTRIM', key, 0, kept - 1) end
     local items = {}
     for item in string.gmatch(ARGV[2 * i + 1], '%S+') do items[#items + 1] = item end
-    for first = 1, #items, 1000 do
-      redis.call('RPUSH', key, unpack(items, first, math.min(first + 999, #items)))
-    end
+    if #items > 0 then redis.call('RPUSH', key, unpack(items)) end
     redis.call('EXPIRE', key, ARGV[1])
     results[i] = 0
   end
 end
 return results
 """
-_REFUSALS = {1: "its key holds something other than a list", 2: "its list is shorter than it was"}
+_FORBIDDEN = 3
+_REFUSALS = {
+    1: "its key holds something other than a list",
+    2: "its list is shorter than it was",
+    _FORBIDDEN: "the ACL does not allow its key",
+}
+
+
+class _Append(NamedTuple):
+    """An update, or a part of a long one."""
+
+    update: int  # its place in the batch
+    key: str
+    kept: int
+    items: list[str]
 
 
 class ValkeySink:
@@ -48,7 +66,7 @@ class ValkeySink:
         if not isinstance(ttl, int) or not 1 <= ttl <= _MAX_TTL_SECONDS:
             raise ValueError(f"ttl: must be a whole number of seconds from 1 to {_MAX_TTL_SECONDS}, got {ttl!r}")
         self._client, self._prefix, self._ttl = _client(url), prefix, ttl
-        self._append = self._client.register_script(_APPEND)
+        self._script = self._client.register_script(_HEADER + _APPEND)
         self._connected = False
 
     def __str__(self) -> str:
@@ -59,22 +77,36 @@ class ValkeySink:
         detailed = cast(Sequence[DetailedUpdate], updates)
         refused = {i: "a newer request has its req_id" for i, update in enumerate(detailed) if update.superseded}
         sent = {i: update for i, update in enumerate(detailed) if i not in refused}
-        results = self._send(list(sent.values()))
-        return refused | {i: _REFUSALS[result] for i, result in zip(sent, results, strict=True) if result}
-
-    def close(self) -> None:
-        self._client.connection_pool.disconnect()
-
-    def _send(self, updates: list[DetailedUpdate]) -> Any:
         if not self._connected:  # first, since a backlog would be formatted again for every failed attempt
             self.close()  # after a failover the old connection leads to a replica
             self._client.ping()
         self._connected = False
-        keys = [self._prefix + key_of(update.records.req_id, update.records.choice) for update in updates]
-        arguments = [argument for update in updates for argument in (str(update.kept), _items(update))]
-        results = self._append(keys, [str(self._ttl), *arguments])
+        for appends in _calls(sent, self._prefix):
+            results = zip(appends, self._send(appends), strict=True)
+            refused = {append.update: _REFUSALS[result] for append, result in results if result} | refused
         self._connected = True
-        return results
+        return refused
+
+    def close(self) -> None:
+        self._client.connection_pool.disconnect()
+
+    def _send(self, appends: list[_Append]) -> Any:
+        """For each append, 0 or its key in `_REFUSALS`."""
+        from valkey.exceptions import NoPermissionError, ResponseError
+
+        arguments = [argument for append in appends for argument in (str(append.kept), " ".join(append.items))]
+        try:
+            return self._script([append.key for append in appends], [str(self._ttl), *arguments])
+        except NoPermissionError as error:
+            if "permissions to access" not in str(error):  # a command is forbidden, not a key
+                raise
+            # One forbidden key fails the whole call, and must not lose the records of other requests.
+            return [_FORBIDDEN] if len(appends) == 1 else [self._send([append])[0] for append in appends]
+        except ResponseError as error:
+            if "unexpected symbol near '#'" not in str(error):
+                raise
+            self._script = self._client.register_script(_APPEND)  # Redis before version 7 knows no header
+            return self._send(appends)
 
 
 def read_valkey(
@@ -92,12 +124,33 @@ def read_valkey(
     return trace_of(str(req_id), choice, 0, rows)
 
 
-def _items(update: DetailedUpdate) -> str:
-    records, off = update.records, [0.0] * len(update.records)
-    normalisers = "normalization_constants" in update.flags
-    columns = (records.log_z.tolist(), records.log_z_temperature.tolist()) if normalisers else (off, off)
-    entropy = records.entropy.tolist() if "entropy" in update.flags else off
-    return " ".join(map("{!r},{!r},{!r}".format, *columns, entropy))
+def _calls(updates: Mapping[int, DetailedUpdate], prefix: str) -> Iterator[list[_Append]]:
+    """The appends for each call of the script. Items are formatted only once the calls before them have been made."""
+    appends: list[_Append] = []
+    size = 0
+    for index, update in updates.items():
+        key = prefix + key_of(update.records.req_id, update.records.choice)
+        for first in range(0, max(len(update.records), 1), _RECORDS_PER_CALL):
+            items = _items(update, slice(first, first + _RECORDS_PER_CALL))
+            if size + len(items) > _RECORDS_PER_CALL:
+                yield appends
+                appends, size = [], 0
+            appends.append(_Append(index, key, update.kept + first, items))
+            size += len(items)
+    if appends:
+        yield appends
+
+
+def _items(update: DetailedUpdate, part: slice) -> list[str]:
+    records = update.records
+    log_z, log_z_temperature, entropy = (
+        column[part].tolist() for column in (records.log_z, records.log_z_temperature, records.entropy)
+    )
+    if "normalization_constants" not in update.flags:
+        log_z = log_z_temperature = [0.0] * len(log_z)
+    if "entropy" not in update.flags:
+        entropy = [0.0] * len(entropy)
+    return list(map("{!r},{!r},{!r}".format, log_z, log_z_temperature, entropy))
 
 
 def _row(key: str, item: Any) -> tuple[float, ...]:
@@ -116,6 +169,10 @@ def _client(url: str) -> "Valkey":
     try:
         pools: Any = valkey.ConnectionPool
         pool = pools.from_url(url, socket_timeout=_SOCKET_SECONDS)
+        if issubclass(pool.connection_class, valkey.SSLConnection):
+            # By default valkey-py takes any trusted certificate, whatever host it names.
+            options = pool.connection_kwargs
+            options.setdefault("ssl_check_hostname", options.get("ssl_cert_reqs") != "none")
         pool.connection_class(**pool.connection_kwargs)  # finds an unknown option now, without connecting
     except (ValueError, TypeError, valkey.ValkeyError) as error:
         # The parser's message may quote part of a password, which it has taken for a port, an address or an option.

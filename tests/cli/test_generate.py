@@ -1,5 +1,7 @@
+import errno
 import importlib.metadata
 import json
+import os
 import re
 import signal
 import subprocess
@@ -10,6 +12,8 @@ from pathlib import Path
 import pytest
 
 from logitsmith.cli import main
+from logitsmith.cli._request_file import read_requests
+from logitsmith.cli._result_file import open_results
 from tests import manual
 from tests.engine.tiny import make_tokenizer
 
@@ -245,3 +249,62 @@ def test_a_half_written_character_is_cut_from_results_saved_with_a_byte_order_ma
 def test_a_flag_is_no_id_even_after_a_million_carriage_returns(run_file):
     status, err = run_file(b"\r" * 10**6 + b'{"id": true, "prompt": "a"}')
     assert (status, err[0]) == (1, "line 1000001: id: must be text or a whole number, got True")
+
+
+def test_null_is_an_empty_cell(run_file):
+    lines = ['{"prompt": "Hi", "max_tokens": null, "logprobs": null, "top_p": null, "messages": null, "id": null}']
+    assert run_file(lines, "--max-tokens", "3", "--params", '{"logprobs": 1, "ignore_eos": true}')[0] == 0
+    (choice,) = results()[0]["choices"]
+    assert (len(choice["token_ids"]), len(choice["logprobs"])) == (3, 3)
+
+
+def test_a_null_that_no_option_replaces_keeps_the_key_of_the_first_release():
+    (line,) = read_requests(b'{"prompt": "Hi", "seed": null}', {"max_tokens": 3}, "model")
+    assert line.key == "434dfc7acc5a3433-1"
+
+
+HOLDER = """
+import sys
+from logitsmith.cli import _options, main
+
+def load_engine(*_, **__):
+    print("loading", flush=True)
+    sys.stdin.read()
+
+_options.load_engine = load_engine
+main(["generate", "model", "--input", "in.jsonl", "--output", "out.jsonl"])
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="makes a symbolic link")
+def test_a_second_run_on_one_output_is_refused_and_a_killed_run_leaves_no_lock(generate, run_file):
+    Path("in.jsonl").write_text(LINES[0], encoding="utf-8")
+    with subprocess.Popen([sys.executable, "-c", HOLDER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+        try:
+            assert first.stdout.readline() == b"loading\n"
+            Path("out.jsonl").write_bytes(unfinished := b'{"line": 1, "id": ')
+            Path("soft.jsonl").symlink_to("out.jsonl")
+            Path("hard.jsonl").hardlink_to("out.jsonl")
+            for name in ("out.jsonl", "soft.jsonl", "hard.jsonl"):
+                status, _, (line,) = generate("--input", "in.jsonl", "--output", name)
+                assert (status, f"{name}: another run is writing to it" in line) == (1, True)
+            assert Path("out.jsonl").read_bytes() == unfinished
+        finally:
+            first.kill()
+    assert run_file(LINES) == (0, ["3 of 3 requests done"])
+    assert len(results()) == 3
+
+
+def test_a_device_is_written_to_without_a_lock(generate):
+    Path("in.jsonl").write_text(LINES[0], encoding="utf-8")
+    with open_results(Path(os.devnull)):
+        assert generate("--input", "in.jsonl", "--output", os.devnull) == (0, "", ["1 of 1 requests done"])
+
+
+def test_a_file_system_without_locks_gets_a_warning(run_file, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("filelock.lock_descriptor", refuse)
+    status, (warning, _) = run_file(LINES)
+    assert (status, "cannot be locked" in warning, len(results())) == (0, True, 3)

@@ -2,31 +2,30 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from logitsmith.cli._options import with_req_id
 from logitsmith.cli._request_file import BadLine, RequestLine
-from logitsmith.cli._result_file import recover, result_json
-from logitsmith.cli._terminal import json_line, report, write_json
+from logitsmith.cli._result_file import ResultFile, result_json
+from logitsmith.cli._terminal import report, write_json
 from logitsmith.engine import Delta, Engine, Request, Result
 from logitsmith.engine.results import RefusedDelta, add_delta, empty_result
 from logitsmith.params import InvalidRequest
 
 
 class FileRun:
-    def __init__(self, lines: list[RequestLine | BadLine], output: Path | None) -> None:
+    def __init__(self, lines: list[RequestLine | BadLine], output: ResultFile | None) -> None:
         self._output = output
+        self._write = output.write if output else write_json
         self._total = len(lines)
         self._queue: deque[RequestLine] = deque()
         self._running: dict[Hashable, tuple[RequestLine, Request, Result]] = {}
         self._succeeded = self._failed = 0
-        earlier = recover(output) if output else {}
+        earlier = dict(output.earlier) if output else {}
         for line in lines:
             if isinstance(line, BadLine):
                 self._fail(line.number, line.problem)
@@ -37,15 +36,15 @@ class FileRun:
             else:
                 self._fail(line.number, "failed in an earlier run; delete its result to try it again")
         self._resumed = self._succeeded
-        if earlier:
-            report(f"{output} also holds {len(earlier)} results of other lines or settings, which stay as they are")
+        if output and earlier:
+            others = f"{len(earlier)} results of other lines or settings"
+            report(f"{output.path} also holds {others}, which stay as they are")
 
     def run(self, load: Callable[[], Engine], window: int) -> bool:
         """Run what is left, with `window` requests queued ahead. Returns whether every line succeeded."""
         try:
-            with _writer(self._output) as write:
-                if self._queue:
-                    self._run_queue(load(), window, write)
+            if self._queue:
+                self._run_queue(load(), window)
         except KeyboardInterrupt:
             advice = "; run the same command to continue" if self._output else ""
             report(f"interrupted: {self._summary()}{advice}")
@@ -53,7 +52,7 @@ class FileRun:
         report(self._summary())
         return not self._failed
 
-    def _run_queue(self, engine: Engine, window: int, write: Callable[[Any], None]) -> None:
+    def _run_queue(self, engine: Engine, window: int) -> None:
         shown = sys.stderr.isatty() and (self._output is not None or not sys.stdout.isatty())
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         bar = Progress(*columns, console=Console(stderr=True), disable=not shown, redirect_stdout=False)
@@ -63,7 +62,7 @@ class FileRun:
                 while self._queue and engine.counts().waiting < window:
                     self._submit(engine, self._queue.popleft())
                 for delta in engine.step():
-                    self._collect(delta, write)
+                    self._collect(delta)
                 bar.update(task, completed=self._succeeded + self._failed)
 
     def _submit(self, engine: Engine, line: RequestLine) -> None:
@@ -76,7 +75,7 @@ class FileRun:
             engine.submit(request)
             self._running[request.id] = line, request, empty_result(request)
 
-    def _collect(self, delta: Delta, write: Callable[[Any], None]) -> None:
+    def _collect(self, delta: Delta) -> None:
         line, request, result = self._running[delta.request_id]
         add_delta(result, delta)
         if not all(choice.finish_reason for choice in result.choices):
@@ -84,7 +83,7 @@ class FileRun:
         del self._running[delta.request_id]
         if not isinstance(delta, RefusedDelta):  # a refused line has no result, so that it runs once it is put right
             names = {"line": line.number, "id": line.fields.get("id"), "key": line.key}
-            write(names | result_json(result, request.params))
+            self._write(names | result_json(result, request.params))
         if error := next((choice.error for choice in result.choices if choice.error), None):
             self._fail(line.number, error)
         else:
@@ -98,12 +97,3 @@ class FileRun:
         earlier = f" ({self._resumed} in an earlier run)" if self._resumed else ""
         failed = f", {self._failed} failed" if self._failed else ""
         return f"{self._succeeded} of {self._total} requests done{earlier}{failed}"
-
-
-@contextmanager
-def _writer(path: Path | None) -> Iterator[Callable[[Any], None]]:
-    if path is None:
-        yield write_json
-        return
-    with path.open("a", encoding="utf-8", newline="\n") as file:
-        yield lambda record: print(json_line(record), end="", file=file, flush=True)

@@ -35,7 +35,7 @@ class BadLine:
 
 
 def read_requests(data: bytes, defaults: Mapping[str, Any], model: str) -> Iterator[RequestLine | BadLine]:
-    """Each line that is not blank, with `defaults` for the fields that it leaves out."""
+    """Each line that is not blank, with `defaults` for the fields that it leaves out or sets to null."""
     seen: Counter[str] = Counter()
     with as_text(io.BytesIO(data), "the input") as file:
         text = file.read()
@@ -46,7 +46,7 @@ def read_requests(data: bytes, defaults: Mapping[str, Any], model: str) -> Itera
         if not (line := line.lstrip("\ufeff").rstrip("\x1a").strip()):  # joined files keep their BOM or Ctrl-Z
             continue
         try:
-            fields = {**defaults, **_parse(line)}
+            fields = _with_defaults(_parse(line), defaults)
         except InvalidRequest as error:
             yield BadLine(number, str(error))
             continue
@@ -61,6 +61,11 @@ def parse_option(text: str, flag: str) -> dict[str, Any]:
         return _parse_object(text)
     except InvalidRequest as error:
         raise InvalidRequest(f"{flag}: {error}") from None
+
+
+def _with_defaults(fields: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A null that no default replaces stays, since it is part of the key that earlier results were stored under."""
+    return fields | {name: value for name, value in defaults.items() if fields.get(name) is None}
 
 
 def _parse_object(text: str) -> dict[str, Any]:

@@ -2,10 +2,15 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import filelock
+
+from logitsmith.cli._terminal import json_line, report
 from logitsmith.contracts import TokenDetail
 from logitsmith.engine import Choice, Result
 from logitsmith.files import BAD_BYTE, as_text, can_append, is_cut_short
@@ -24,25 +29,57 @@ def result_json(result: Result, params: SamplingParams) -> dict[str, Any]:
     return record
 
 
-def recover(path: Path) -> dict[str, bool]:
+class ResultFile:
+    """Results are appended to it. `earlier` says, by key, whether each one that it already held succeeded."""
+
+    def __init__(self, path: Path, file: BinaryIO, earlier: dict[str, bool]) -> None:
+        self.path, self._file, self.earlier = path, file, earlier
+
+    def write(self, record: Any) -> None:
+        self._file.write(json_line(record).encode())
+        self._file.flush()
+
+
+@contextmanager
+def open_results(path: Path) -> Iterator[ResultFile]:
+    """Hold the file for this run alone. A pipe or a device, such as /dev/null, is only written to."""
+    if path.exists() and not path.is_file():
+        with path.open("ab") as stream:
+            yield ResultFile(path, stream, {})
+        return
+    with path.open("a+b") as file:
+        _lock(file, path)
+        yield ResultFile(path, file, _recover(file, path))
+
+
+def _lock(file: BinaryIO, path: Path) -> None:
+    """The lock is on the open file, so it holds under any of the file's names, and ends however the process ends."""
+    try:
+        locked = filelock.lock_descriptor(file.fileno(), blocking=False)
+    except OSError as error:  # some network file systems have no locks
+        report(f"warning: {path} cannot be locked ({error.strerror or error}); start no other run on it")
+        return
+    if not locked:
+        raise ValueError(f"{path}: another run is writing to it; wait for that run, or choose another --output")
+
+
+def _recover(file: BinaryIO, path: Path) -> dict[str, bool]:
     """Whether each result already in the file succeeded, by key. A last line that was cut short is removed."""
-    if not path.is_file():
-        return {}
     done, line, entry = {}, "\n", None
-    with path.open("r+b") as file:
-        with as_text(file, path, newline="\n") as lines:
-            if not can_append(lines):
-                raise ValueError(f"{path}: is not a result file in UTF-8; choose another --output")
-            for number, line in enumerate(lines, start=1):
-                if entry := _entry(line):
-                    done[entry[0]] = entry[1]
-                elif line.strip() and not _is_half_written(line):
-                    raise ValueError(f"{path}: line {number} is not a result of this command; choose another --output")
-        size = file.seek(0, os.SEEK_END)
-        if _is_half_written(line):
-            file.truncate(size - len(line.encode(errors="surrogateescape")))
-        elif entry and not line.endswith("\n"):
-            file.write(b"\n")
+    file.seek(0)
+    with as_text(file, path, newline="\n") as lines:
+        if not can_append(lines):
+            raise ValueError(f"{path}: is not a result file in UTF-8; choose another --output")
+        for number, line in enumerate(lines, start=1):
+            if entry := _entry(line):
+                done[entry[0]] = entry[1]
+            elif line.strip() and not _is_half_written(line):
+                raise ValueError(f"{path}: line {number} is not a result of this command; choose another --output")
+    size = file.seek(0, os.SEEK_END)
+    if _is_half_written(line):
+        file.truncate(size - len(line.encode(errors="surrogateescape")))
+    elif entry and not line.endswith("\n"):
+        file.write(b"\n")
     return done
 
 

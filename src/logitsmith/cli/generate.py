@@ -112,7 +112,7 @@ def _check_mode(prompts: list[str] | None, chat: bool, source: Path | None, outp
 def _check_files(**paths: Path | None) -> None:
     named = {"--" + name.replace("_", "-"): path for name, path in paths.items() if path and str(path) != "-"}
     for (flag, path), (other_flag, other) in combinations(named.items(), 2):
-        if path.resolve() == other.resolve():
+        if path.resolve() == other.resolve() or (path.is_file() and other.is_file() and path.samefile(other)):
             raise ValueError(f"{flag} and {other_flag} must be different files")
 
 
@@ -134,8 +134,12 @@ def _run_file(
     if not (lines := list(read_requests(data, fields, model))):
         raise ValueError(f"{source}: holds no requests")
     from logitsmith.cli._file_run import FileRun
+    from logitsmith.cli._result_file import open_results
 
-    return FileRun(lines, None if str(output) == "-" else output).run(load, window)
+    if output is None or str(output) == "-":
+        return FileRun(lines, None).run(load, window)
+    with open_results(output) as results:
+        return FileRun(lines, results).run(load, window)
 
 
 def _print_explained(llm: "LLM", prompts: list[Any], each: list[SamplingParams]) -> bool:

@@ -1,0 +1,51 @@
+"""Writes a grammar as Lark, with a definition for each node that has children, since Lark limits nesting."""
+
+import json
+
+from logitsmith.processors.grammar.gbnf.nodes import Kind, Node, Ranges
+
+
+def write_lark(root: Node) -> str:
+    writer = _Writer()
+    lines = [f"start: {writer.word(root, False)}"]
+    for name, node, in_lexeme in writer.named:  # the list grows as definitions use further nodes
+        words = [writer.word(child, in_lexeme) for child in node.children]
+        if node.kind is Kind.REPEAT:
+            lines.append(f"{name}: ({words[0]}){_counts(node)}")
+        else:
+            lines.append(f"{name}: " + (" | " if node.kind is Kind.CHOICE else " ").join(words))
+    return "\n".join(lines)
+
+
+class _Writer:
+    """Names nodes. In Lark a lexeme's name is in capitals, and a rule's is not."""
+
+    def __init__(self) -> None:
+        self.named: list[tuple[str, Node, bool]] = []  # a name, its node, and whether that is inside a lexeme
+        self._names: dict[tuple[Node, bool], str] = {}
+
+    def word(self, node: Node, in_lexeme: bool) -> str:
+        if node.kind is Kind.LEXEME:
+            node, in_lexeme = node.children[0], True
+        if node.kind is Kind.TEXT:
+            return json.dumps(node.text) if in_lexeme else " ".join(map(json.dumps, node.text))
+        if node.kind is Kind.CLASS:
+            return _regex(node.ranges)
+        if node.kind is Kind.TOKEN:
+            return node.text
+        if not node.children:
+            return '""'
+        if (node, in_lexeme) not in self._names:
+            name = self._names[node, in_lexeme] = f"{'R' if in_lexeme else 'r'}{len(self.named)}"
+            self.named.append((name, node, in_lexeme))
+        return self._names[node, in_lexeme]
+
+
+def _counts(repeat: Node) -> str:
+    short = {(0, None): "*", (1, None): "+", (0, 1): "?"}
+    return short.get((repeat.least, repeat.most), f"{{{repeat.least},{repeat.most or ''}}}")
+
+
+def _regex(ranges: Ranges) -> str:
+    members = ("-".join(f"\\x{{{end:x}}}" for end in dict.fromkeys(ends)) for ends in ranges)
+    return f"/[{''.join(members)}]/"

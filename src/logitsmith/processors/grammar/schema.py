@@ -7,7 +7,9 @@ from decimal import Decimal
 from typing import Any
 
 from logitsmith.params.errors import brief
+from logitsmith.processors.grammar.constants import check_readable, exact_json, with_whole_floats
 from logitsmith.processors.grammar.optional_runs import check_regex
+from logitsmith.processors.grammar.references import endless_references
 
 _DATA = {"const", "enum"}
 _ANNOTATIONS = {"default", "examples", "example", "discriminator"}
@@ -28,22 +30,26 @@ def schema_text(schema: Any) -> str:
     """The schema with its compiler options, as llguidance reads it. Raises ValueError if it cannot be enforced."""
     if not isinstance(schema, dict):
         raise ValueError(f"a schema must be an object, got {brief(schema)}")
-    checked = _checked(schema)
+    checked = _checked(schema, endless_references(schema))
     needs_escapes = _CONTROL_CHARACTER.search(json.dumps(checked, ensure_ascii=False))
-    return json.dumps(checked | {"x-guidance": _WHITESPACE | ({} if needs_escapes else _PLAIN_ESCAPES)})
+    return exact_json(checked | {"x-guidance": _WHITESPACE | ({} if needs_escapes else _PLAIN_ESCAPES)})
 
 
-def _checked(node: Any) -> Any:
+def _checked(node: Any, endless: set[str]) -> Any:
     """A copy of a schema. Unknown keywords are searched too, since a `$ref` may point into them."""
     if isinstance(node, list):
-        return [_checked(item) for item in node]
+        return [_checked(item, endless) for item in node]
     if not isinstance(node, dict):
         return node
     if "x-guidance" in node:
         raise ValueError("a schema must not set x-guidance, which could loosen it")
     _check_min_properties(node)
     _check_patterns(node)
-    checked = {key: _checked_value(key, value) for key, value in node.items() if not _is_dropped(key, value)}
+    checked = {key: _checked_value(key, value, endless) for key, value in node.items() if not _is_dropped(key, value)}
+    checked = with_whole_floats(checked)
+    if isinstance(checked.get("$ref"), str) and checked["$ref"] in endless:
+        del checked["$ref"]
+        checked["allOf"] = [False]  # not plain `false`, since other references may point into its neighbours
     return checked | _past_whole_number(checked, *_LOWER_BOUNDS, 1) | _past_whole_number(checked, *_UPPER_BOUNDS, -1)
 
 
@@ -61,20 +67,20 @@ def _is_dropped(keyword: str, value: Any) -> bool:
     return keyword == "uniqueItems" and value is False
 
 
-def _checked_value(keyword: str, value: Any) -> Any:
+def _checked_value(keyword: str, value: Any, endless: set[str]) -> Any:
     if keyword in _ANNOTATIONS:
         return value
     if keyword in _DATA:
         return _exact(keyword, value)
     if keyword in _NAMED_SCHEMAS and isinstance(value, dict):
-        return {name: _checked(schema) for name, schema in value.items()}
+        return {name: _checked(schema, endless) for name, schema in value.items()}
     if keyword in _LOWER_BOUNDS and isinstance(value, int | float):
         return _exact(keyword, max(value, -_LARGEST_EXACT))
     if keyword in _UPPER_BOUNDS and isinstance(value, int | float):
         return _exact(keyword, min(value, _LARGEST_EXACT))
     if keyword == "multipleOf" and type(value) in (int, float) and _digits(value) > _MOST_DIVISOR_DIGITS:
         raise ValueError(f"multipleOf cannot be enforced past {_MOST_DIVISOR_DIGITS} digits, got {brief(value)}")
-    return _checked(value)
+    return _checked(value, endless)
 
 
 def _digits(number: float) -> int:
@@ -85,6 +91,8 @@ def _digits(number: float) -> int:
 def _exact(keyword: str, data: Any) -> Any:
     if isinstance(data, int | float) and abs(data) > _LARGEST_EXACT:
         raise ValueError(f"{keyword} cannot be enforced for numbers past 2**53, got {brief(data)}")
+    if keyword in _DATA and isinstance(data, float):
+        check_readable(keyword, data)
     for item in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
         _exact(keyword, item)
     return data

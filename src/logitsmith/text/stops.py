@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from logitsmith.contracts import Vocabulary
 from logitsmith.params import SamplingParams
 from logitsmith.params.turns import slices
-from logitsmith.text.detokenizer import Detokenizer
+from logitsmith.text.detokenizer import Detokenizer, strips_space
 from logitsmith.text.spellings import spellings
 from logitsmith.text.stop_strings import StopStrings
 
@@ -67,7 +67,7 @@ class StopChecker:
         self._detokenizer: Detokenizer | None = None
         if vocabulary.tokenizer is not None and (wants_text or params.stop):
             skipped = vocabulary.special_token_ids if params.skip_special_tokens else ()
-            self._detokenizer = Detokenizer(spellings(vocabulary), skipped)
+            self._detokenizer = Detokenizer(spellings(vocabulary), skipped, strips_space(params, vocabulary))
             self._strings.push("".join(map(self._detokenizer.push, output_ids)), armed=False)
             self._strings.flush()
         self.length = len(output_ids)

@@ -10,6 +10,7 @@ wait for a first token. The server runs under a cap of 4 GB. Linux only; the exi
 import itertools
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -76,19 +77,30 @@ def save_tiny_model(folder: str) -> None:
 
 
 def resident_bytes(pid: int) -> int:
-    """Of a process and all its descendants."""
-    total = 0
-    with suppress(OSError):  # a process or a thread has just ended
-        total += int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize()
+    """The server's RSS, and the PSS of its descendants: those are forks of one another, and share most pages."""
+    own = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize()
+    return own + sum(map(proportional_bytes, descendants(pid)))
+
+
+def descendants(pid: int) -> list[int]:
+    children: list[int] = []
+    with suppress(OSError):  # the process has just ended
         for thread in Path(f"/proc/{pid}/task").iterdir():
             with suppress(OSError):
-                total += sum(resident_bytes(int(child)) for child in (thread / "children").read_text().split())
-    return total
+                children += map(int, (thread / "children").read_text().split())
+    return children + [each for child in children for each in descendants(child)]
+
+
+def proportional_bytes(pid: int) -> int:
+    with suppress(OSError):
+        if found := re.search(r"^Pss: +(\d+) kB", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.MULTILINE):
+            return int(found[1]) * 1024
+    return 0
 
 
 def watch_memory(pid: int, measured: Measured, done: threading.Event) -> None:
     """The kernel caps each process alone, so this ends the server if their sum passes the cap."""
-    while not done.wait(0.1):
+    while not done.wait(0.25):
         measured.peak = max(measured.peak, resident_bytes(pid))
         if measured.peak > CAP:
             os.kill(pid, signal.SIGKILL)

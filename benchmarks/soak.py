@@ -3,15 +3,16 @@
 python -m benchmarks.soak [--requests 1000000]
 """
 
+import os
 import random
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 
 from benchmarks.common import parser_with, print_table
+from benchmarks.isolation import resident_bytes
 from benchmarks.soak_requests import EOS, LIKELY, PIECES, TOKENIZER, Ceiling, Request, Tally, random_request
 from logitsmith import InvalidRequest, Sampler, SamplingParams, Snapshot, TokenDetail
 
@@ -146,20 +147,15 @@ class Soak:
             self.differences.append((run, alone))
 
 
-def resident_megabytes() -> float:
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmRSS"))
-    return int(line.split()[1]) * 1024 / 1e6
-
-
 def main() -> None:
     arguments = parser_with(__doc__, requests=1_000_000, compare_every=50).parse_args()
     torch.set_num_threads(1)
     soak, tenth, memory = Soak(arguments.compare_every), arguments.requests // 10, []
     for end in range(tenth, 11 * tenth, tenth):
         soak.run(range(end - tenth, end))
-        memory.append([f"{end:,}", f"{resident_megabytes():.1f}"])
+        memory.append([f"{end:,}", f"{resident_bytes(os.getpid()) / 1e6:.1f}"])
         print(*memory[-1], "MB", file=sys.stderr)
-    print_table("Memory", ["Requests", "Resident, MB"], memory)
+    print_table("Memory", ["Requests", "Resident with the grammars' processes, MB"], memory)
     counts = {**soak.host.counts, "differing from their solo runs": len(soak.differences)}
     print_table("Totals", ["", "Count"], ([name, f"{count:,}"] for name, count in counts.items()))
     if soak.differences:

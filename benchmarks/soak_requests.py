@@ -89,7 +89,7 @@ def _thinking(chance: random.Random) -> dict[str, Any]:
 OPTIONS = [
     lambda r: {"n": 3, "prompt_logprobs": 1, "skip_special_tokens": False, "include_stop_str_in_output": True},
     lambda r: {"stop": _words(r), "stop_token_ids": _tokens(r, 3), "min_tokens": r.randint(0, 3)},
-    lambda r: {"ignore_eos": True},
+    lambda r: {"ignore_eos": True, "strip_prefix_space": True},
     lambda r: {"allowed_token_ids": _tokens(r, 30)},
     lambda r: {"bad_words": _words(r), "bad_words_ids": [_tokens(r, 2)]},
     lambda r: {"banned_phrases": _words(r), "banned_phrases_ignore_case": r.random() < 0.5},

@@ -1,6 +1,7 @@
 """What a request can make large is paid for once, and groups of requests share the engine fairly."""
 
 import dataclasses
+import json
 import pickle
 import threading
 import tracemalloc
@@ -14,6 +15,7 @@ from logitsmith import InvalidRequest, Processor, Sampler, SamplingParams, Token
 from logitsmith.contracts import Vocabulary
 from logitsmith.engine import loop
 from logitsmith.params.turns import on_give_way
+from logitsmith.sampler.admission.footprint import spelled_out
 from logitsmith.text.stops import StopChecker
 from tests.engine.tiny import VOCAB, drain, make_tokenizer, random_prompts
 
@@ -119,6 +121,16 @@ def test_a_new_group_gets_a_place_at_once_and_nobody_gets_other_tokens(make_llm,
         assert tokens_by_choice(deltas, request) == [choice.token_ids for choice in solo.choices]
 
 
+def test_groups_that_come_together_get_their_places_in_one_step(make_llm, monkeypatch):
+    monkeypatch.setattr(loop, "ADMISSION_SECONDS", 60)
+    engine = make_llm(max_batch_size=4)._engine
+    submit(engine, "a", ENDLESS.replace(n=4, max_tokens=3), "large")
+    engine.step()
+    small = [submit(engine, "b", ENDLESS.replace(max_tokens=1), group) for group in range(3)]
+    assert {delta.request_id for delta in engine.step()} > {request.id for request in small}
+    drain(engine)
+
+
 def test_a_short_prompt_does_not_wait_for_long_ones(make_llm):
     engine = make_llm(prefill_tokens=16)._engine
     for prompt in random_prompts(100, 100):
@@ -193,3 +205,19 @@ def test_long_lists_give_way_while_they_are_checked():
     assert checking >= 8 and len(pauses) - checking >= 8
     with pytest.raises(InvalidRequest, match=r"allowed_token_ids\[131072\]: .*, got -1"):
         SamplingParams(allowed_token_ids=[*ids, -1])
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_long_custom_arguments_give_way_while_they_are_checked(as_text):
+    pauses, config = [], {"expected_token_ids": [1, 2] * 2**15}
+    fields = {"processors": {"golden_token_injector": config}, "extra_args": {"a": {7: (0.1, None, "\u00e9")}}}
+    given = {"extra_args": fields["extra_args"] | {"logitsmith": json.dumps({"processors": fields["processors"]})}}
+    earlier = on_give_way.set(lambda: pauses.append(None))
+    try:
+        params = SamplingParams(**given if as_text else fields)
+        checking = len(pauses)
+        spelling = spelled_out(params.processors)
+    finally:
+        on_give_way.reset(earlier)
+    assert (params, spelling) == (SamplingParams(**fields), spelled_out(params.processors))
+    assert checking >= 64 and len(pauses) - checking >= 64

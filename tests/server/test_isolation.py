@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import select
 import socket
 
 import openai
 import pytest
 
 from logitsmith.cli import serve
+from logitsmith.server.runtime.threads import SLOW_AT_ONCE
 from tests.engine.tiny import VOCAB
 from tests.server.live import sent, until
 from tests.server.replies import only, saying
@@ -68,6 +70,23 @@ def test_bodies_are_counted_and_a_stalled_one_is_dropped(server):
     assert post(server, stop_token_ids=[1] * 50_000).status_code == 200
 
 
+def test_prompts_that_can_never_fit_are_not_called_overload(server):
+    reply = post(server, prompt=["a" * 200] * 32, prompt_logprobs=200, max_tokens=0)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (413, "body_too_large")
+
+
+def test_too_many_slow_checks_are_overload(server, tmp_path):
+    folders = [tmp_path / str(number) for number in range(SLOW_AT_ONCE + 4)]
+    with contextlib.ExitStack() as clients:
+        connections = []
+        for folder in folders:
+            folder.mkdir()
+            fields = {"processors": {"endless": {"folder": str(folder), "in_check": True}}}
+            connections.append(clients.enter_context(sent(server, **fields)))
+        answered = until(lambda: select.select(connections, [], [], 0)[0])
+        assert answered[0].recv(12) == b"HTTP/1.1 429"
+
+
 def test_a_small_request_is_served_while_a_large_one_has_every_place(server, tmp_path):
     with sent(server, n=32, processors={"gate": {"until": str(tmp_path / "go")}}):
         server.wait_for(queue_usage_ratio=1)
@@ -98,7 +117,7 @@ def test_slow_work_holds_up_nobody_and_ends_when_its_client_hangs_up(server, tmp
 
 def test_a_large_body_means_what_a_small_one_does(server):
     fields = {"prompt": "hi", "seed": 1, "logit_bias": {"7": 3}, "stop_token_ids": [5]}
-    large = json.dumps(fields | {"stop_token_ids": [5] * 2**17}, indent=1)
+    large = json.dumps(fields | {"stop_token_ids": [5] * 2**15}, indent=1)
     assert (
         server.http.post("/v1/completions", content=large).json()["choices"] == post(server, **fields).json()["choices"]
     )

@@ -24,9 +24,18 @@ def test_large_requests_leave_room_for_smaller_ones():
     assert memory.used == 55 * MIB - 2 * FREE_BYTES
 
 
-def test_a_request_that_is_alone_or_small_is_always_taken():
-    memory = Memory(MIB)
-    (large := memory.open(print)).take(10 * MIB)
+def test_no_request_passes_the_limit_even_alone():
+    memory = Memory(8 * MIB)
+    with pytest.raises(ApiError, match=r"6\.0 MiB") as raised:
+        memory.open(print).take(7 * MIB)
+    assert raised.value.status == 413
+    memory.open(print).take(MIB, reserved=100 * MIB)
+    assert memory.used == 6 * MIB - FREE_BYTES
+
+
+def test_a_small_request_is_always_taken():
+    memory = Memory(8 * MIB)
+    (large := memory.open(print)).grow(8 * MIB)
     (small := memory.open(print)).take(FREE_BYTES // 2)
     small.grow(FREE_BYTES // 2)
     large.close()

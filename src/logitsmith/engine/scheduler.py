@@ -35,7 +35,7 @@ class Scheduler:
         self._queues.setdefault(generations[0].request.group, deque()).extend(generations)
 
     def make_room(self) -> list[Generation]:
-        """Give every running sequence room for its newest token, and a place to a group that has none.
+        """Give every running sequence room for its newest token, and a place to each group that has none.
 
         Returns the sequences that were preempted to pay for it.
         """
@@ -110,9 +110,10 @@ class Scheduler:
         """Whether a group with nothing running lacks room, while another has several sequences running."""
         if not self._queues or len(self.running) == len(self._shares):
             return False
-        first = self._next()
-        fits = len(self.running) < self.max_batch_size and self.cache.has_room(len(first.token_ids))
-        return not fits and first.request.group not in self._shares
+        if not (placeless := len(self._queues.keys() - self._shares.keys())):
+            return False
+        is_full = len(self.running) + placeless > self.max_batch_size
+        return is_full or not self.cache.has_room(len(self._next().token_ids))
 
     def _preempt(self) -> Generation:
         """Send back the newest sequence of the group that has the most."""

@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping, Sized
 from dataclasses import dataclass
 from typing import Annotated, Any, get_origin
 
-from pydantic import BaseModel, BeforeValidator, Field, GetCoreSchemaHandler
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, GetCoreSchemaHandler
 
 from logitsmith.params.turns import give_way, slices
 
@@ -33,6 +33,15 @@ class Items:
             raise ValueError(f"must have at most {self.most:,} items, not {len(value):,}")
         give_way()
         return value
+
+
+def _after_giving_way(key: str) -> str:
+    give_way()
+    return key
+
+
+# pydantic would copy a plain `dict[str, Any]` in one call, however many keys it has.
+JsonObject = dict[Annotated[str, AfterValidator(_after_giving_way)], Any]
 
 
 def limit_unknown_keys(given: Mapping[str, Any], known: Container[str]) -> dict[str, Any]:

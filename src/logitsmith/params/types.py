@@ -1,6 +1,5 @@
 """Field types shared by the request models."""
 
-import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Annotated, Any
@@ -8,8 +7,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, WrapValidator
 
 from logitsmith.params import limits
-from logitsmith.params.bulk import Items
+from logitsmith.params.bulk import Items, JsonObject
 from logitsmith.params.frozen import FrozenDict, frozen
+from logitsmith.params.turns import from_json, to_json
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
@@ -74,12 +74,12 @@ def plain_json(value: Any, max_bytes: int) -> Any:
         raise ValueError(f"must be plain JSON data, with no NaN or infinity ({error})") from None
     if level or len(text) > max_bytes:
         raise ValueError(f"must be at most {max_bytes:,} bytes as JSON")
-    return json.loads(text)
+    return from_json(text.decode())
 
 
 def parse_json(text: str) -> Any:
     try:
-        return json.loads(text)
+        return from_json(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"must be valid JSON ({error})") from None
 
@@ -91,7 +91,7 @@ def _children(node: Any) -> Any:
 
 
 def _dumps(value: Any) -> bytes:
-    return json.dumps(value, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=_as_data).encode()
+    return to_json(value, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=_as_data).encode()
 
 
 def _as_data(value: Any) -> Any:
@@ -134,7 +134,7 @@ Biases = Annotated[
     AfterValidator(FrozenDict),
 ]
 CustomArguments = Annotated[
-    dict[str, Any],
+    JsonObject,
     Field(fail_fast=True),
     AfterValidator(lambda value: frozen(plain_json(value, limits.MAX_CUSTOM_BYTES))),
 ]

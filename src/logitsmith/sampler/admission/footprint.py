@@ -1,6 +1,5 @@
 """What the cache of preparations needs to know of a value: its identity, and roughly its size."""
 
-import json
 import sys
 from collections import deque
 from itertools import islice
@@ -11,6 +10,7 @@ import pydantic
 from pydantic_core import to_jsonable_python
 
 from logitsmith.contracts import Vocabulary
+from logitsmith.params.turns import to_json
 from logitsmith.processors.per_vocabulary import PerVocabulary
 
 _SAMPLE = 16  # items measured in each container
@@ -23,7 +23,7 @@ def spelled_out(config: Any) -> bytes | None:
     A model's own dump will not do: it hides secrets and leaves out excluded fields.
     """
     try:
-        return json.dumps(config, default=_contents).encode()
+        return to_json(config, default=_contents).encode()
     except (TypeError, ValueError, RecursionError):
         return None
 

@@ -7,7 +7,7 @@ import pydantic
 from pydantic import Field, SkipValidation
 
 from logitsmith.params import InvalidRequest, SamplingParams
-from logitsmith.params.bulk import field_keys, limit_unknown_keys
+from logitsmith.params.bulk import JsonObject, field_keys, limit_unknown_keys
 from logitsmith.params.errors import from_validation_error, refusal
 from logitsmith.server.openai.messages import Message, plain_messages
 from logitsmith.server.openai.unsupported import without_unsupported
@@ -43,7 +43,7 @@ class NamedSchema(_Strict):
     name: str = ""
     description: str = ""
     strict: bool = Field(True, description="Has no effect: a schema is always enforced.")
-    json_schema: dict[str, Any] = Field({}, alias="schema")
+    json_schema: JsonObject = Field({}, alias="schema")
 
 
 class ResponseFormat(_Strict):
@@ -152,7 +152,8 @@ class Body(_Strict):
             self._merge(fields, *alias)
         if fields.get("thinking_token_budget") == -1:  # vLLM's "no limit"
             del fields["thinking_token_budget"]
-        params = SamplingParams(**fields)
+        # A call with a million keywords would hold the GIL for a second.
+        params = SamplingParams(**limit_unknown_keys(fields, field_keys(SamplingParams)))
         if self.best_of > params.n:
             raise refusal("best_of", self.best_of, "choosing among completions is not supported; must be at most n")
         if self.truncate_prompt_tokens == 0:
@@ -206,7 +207,7 @@ class ChatRequest(Body):
     logprobs: bool = Field(False, description="Report each token's logprob, and `top_logprobs` of the likeliest.")
     top_logprobs: Any = _alias_of("logprobs")
     max_completion_tokens: Any = _alias_of("max_tokens")
-    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the chat template.")
+    chat_template_kwargs: JsonObject = Field({}, description="Variables for the chat template.")
     add_generation_prompt: bool | None = Field(None, description="Open the assistant's turn; true unless continuing.")
     continue_final_message: bool | None = Field(None, description="Go on with the last message instead.")
     echo: Literal[False] = False

@@ -17,6 +17,7 @@ class RequestBuilder:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         vocabulary, context = engine.sampler.vocabulary, engine.context
+        self._shared_ids = list(range(vocabulary.size))  # a tokenizer makes a new integer, of 32 bytes, for each token
         self._encoder = PromptEncoder(vocabulary, context)
         self._long_encoder = PromptEncoder(
             vocabulary, limits.MAX_UNCUT_CONTEXTS * context, "the limit, before truncation,"
@@ -32,7 +33,8 @@ class RequestBuilder:
             for position, prompt in enumerate(prompts):
                 give_way()
                 request_id = f"{reply_id}-{position}" if len(prompts) > 1 else reply_id
-                requests.append(self._engine.request(self._prompt_ids(prompt, body), params, request_id, reply_id))
+                ids = [self._shared_ids[token_id] for token_id in self._prompt_ids(prompt, body)]
+                requests.append(self._engine.request(ids, params, request_id, reply_id))
             _check_reply_size(requests)
         except BaseException as error:
             abandon(requests)

@@ -8,7 +8,7 @@ from logitsmith.contracts.detail import LOGPROB_BYTES
 from logitsmith.engine import Request
 from logitsmith.params import SamplingParams
 
-PROMPT_TOKEN = 48  # an integer, and its place in a list
+PROMPT_TOKEN = 16  # its place in a list; all prompts share the integers
 DETAIL = 512  # a `TokenDetail` and its numbers, without the top logprobs
 # A token of a stream waits in a `Delta`. That takes half of this, but is also three objects for the collector to walk.
 STREAMED_TOKEN = 1024

@@ -22,9 +22,15 @@ class Account:
         return max(self.fixed + max(self.reserved, self.unwritten) - FREE_BYTES, 0)
 
     def take(self, fixed: int = 0, *, reserved: int = 0) -> None:
-        """Count memory that the request is about to need, or raise a 429."""
+        """Count memory that the request is about to need, or raise a 429, or a 413 if waiting would not help.
+
+        A reservation is cut to what one request may have, since the reply may still end early.
+        """
         self.fixed += fixed
-        self.reserved += reserved
+        if (room := self._memory.most_for_one - self.fixed) < 0:
+            most = f"the {self._memory.most_for_one / 2**20:,.1f} MiB that the server gives one request"
+            raise ApiError(413, f"the body and its prompts need more memory than {most}", code="body_too_large")
+        self.reserved = min(self.reserved + reserved, room)
         if not self._memory.admit(self):
             raise overloaded("the server has no memory left for a request of this size")
 
@@ -42,6 +48,8 @@ class Memory:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
+        self._margin = limit // 8
+        self.most_for_one = limit - 2 * self._margin
         self.used = 0
         self._sizes: dict[Account, int] = {}  # of the open accounts, as counted in `used`
 
@@ -50,14 +58,11 @@ class Memory:
         return account
 
     def admit(self, account: Account) -> bool:
-        """Count the account's new size, if that leaves room for replies to grow and for smaller requests to come.
-
-        A request that is alone is always taken: waiting would not help it.
-        """
+        """Count the account's new size, if that leaves room for replies to grow and for smaller requests to come."""
         if account not in self._sizes:
             return False
-        size, others, margin = account.size, self.used - self._sizes[account], self.limit // 8
-        if size and others and others + size + margin + min(size, margin) > self.limit:
+        size, others = account.size, self.used - self._sizes[account]
+        if size and others + size + self._margin + min(size, self._margin) > self.limit:
             return False
         self._count(account)
         return True

@@ -11,10 +11,11 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
+from logitsmith.params import InvalidRequest
 from logitsmith.params.turns import on_give_way
-from logitsmith.server.openai.errors import client_gone, overloaded
+from logitsmith.server.openai.errors import ApiError, client_gone, overloaded
 
 _Result = TypeVar("_Result")
 
@@ -96,6 +97,7 @@ class _Reading:
         self._holds_quick = False
         self._quick_until = 0.0  # in the thread's CPU time
         self._turn_began: float | None = None
+        self._interruption: ApiError | None = None
 
     def run_quick(self, work: Callable[[], _Result]) -> _Result:
         self._holds_quick = self._quick.acquire(timeout=_QUICK_PATIENCE_SECONDS)
@@ -111,13 +113,17 @@ class _Reading:
         try:
             self._give_way()
             return work()
+        except InvalidRequest:
+            if self._interruption:  # what a processor's validator raises is restated as a fault of its config
+                raise self._interruption.copy() from None
+            raise
         finally:
             self._leave_quick()
             self._end_turn()
 
     def _give_way(self) -> None:
         if self._gone.is_set():
-            raise client_gone()
+            self._interrupt(client_gone())
         if self._turn_began is not None:
             if time.perf_counter() - self._turn_began > _TURN_SECONDS:
                 self._end_turn()
@@ -125,8 +131,12 @@ class _Reading:
         elif time.thread_time() > self._quick_until:
             self._leave_quick()
             if len(self._turns) >= SLOW_AT_ONCE:
-                raise overloaded("too many requests that are slow to check are waiting")
+                self._interrupt(overloaded("too many requests that are slow to check are waiting"))
             self._begin_turn()
+
+    def _interrupt(self, error: ApiError) -> NoReturn:
+        self._interruption = error
+        raise error.copy()
 
     def _begin_turn(self) -> None:
         self._turns.acquire()

@@ -13,11 +13,11 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from logitsmith.params import InvalidRequest, limits
+from logitsmith.params import InvalidRequest, json_reader, limits
 from logitsmith.params.errors import refusal
 from logitsmith.params.turns import give_way
 from logitsmith.server.openai.errors import ApiError, client_gone, internal
-from logitsmith.server.runtime import costs, json_reader
+from logitsmith.server.runtime import costs
 from logitsmith.server.runtime.json_writer import blocks, encode, pieces
 from logitsmith.server.runtime.memory import Account
 

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from logitsmith.params import InvalidRequest, limits
-from logitsmith.server.runtime import json_reader
+from logitsmith.params import json_reader
 
 TEXTS = st.text('a,:[]{}"\\ é', max_size=6)
 VALUES = st.recursive(

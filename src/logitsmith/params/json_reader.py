@@ -1,11 +1,12 @@
-"""Parses a large body piece by piece. One call of the parser holds the GIL to its end, which can take a second."""
+"""Parses long JSON piece by piece. One call of the parser holds the GIL to its end, which can take a second."""
 
 from typing import Any
 
 import numpy as np
 import pydantic_core
 
-from logitsmith.params import InvalidRequest, limits
+from logitsmith.params import limits
+from logitsmith.params.errors import InvalidRequest
 from logitsmith.params.turns import give_way
 
 PIECE_BYTES = 2**16

@@ -15,7 +15,7 @@ STREAMED_TOKEN = 1024
 JOINED_TOKEN = 64  # a token of a whole reply: its id and its text
 NOTE_CHARACTER = 8
 RESERVED_LOGPROBS = 2**18  # a request that asks for this many top logprobs reserves their memory in advance
-_OBJECTS = {",": 64, ":": 64, "[": 192, "{": 192}
+_OBJECTS = {",": 96, ":": 64, "[": 192, "{": 192}
 _SHORT_PIECE = 1024
 
 

@@ -1,6 +1,6 @@
 """A steady stream beside each heavy client, and beside all at once: no request may stall or starve another.
 
-python -m benchmarks.isolation [--clients stop_ids,unread,all] [--seconds 10]
+python -m benchmarks.isolation [--clients stop_ids,unread,stop_ids+unread,all] [--seconds 10]
 
 The model is tiny, with SmolLM2's vocabulary, so that the times are the server's and not the model's. The steady client
 sends one short streamed request after another: plain, with `no_repeat_ngram_size`, and with DRY. Its gaps include each
@@ -150,8 +150,8 @@ def run(client: Client, chosen: list[str], seconds: float) -> bool:
     idle = resident_bytes(client.pid) / MIB
     bound, rows, passed = idle + sum(BOUND.values()), [], True
     for name in chosen:
-        names = {"none": [], "all": list(CLIENTS)}.get(name, [name])
-        measured, outcomes = measure(client, names, seconds * LONGER.get(name, 1))
+        names = {"none": [], "all": list(CLIENTS)}.get(name, name.split("+"))
+        measured, outcomes = measure(client, names, seconds * max(LONGER.get(each, 1) for each in name.split("+")))
         met = measured.gap < LONGEST_GAP and not measured.refusals and measured.peak / MIB <= bound
         passed &= met
         figures = [f"{measured.gap:.3f}", f"{measured.tokens:,}", str(measured.refusals), f"{measured.peak / MIB:,.0f}"]
@@ -169,7 +169,7 @@ def main() -> None:
     parser.add_argument("--clients", default=",".join(["none", *CLIENTS, "all"]), help="default: each, and then all")
     args = parser.parse_args()
     chosen = args.clients.split(",")
-    if unknown := set(chosen) - {"none", "all", *CLIENTS}:
+    if unknown := {each for name in set(chosen) - {"none", "all"} for each in name.split("+")} - set(CLIENTS):
         parser.error(f"--clients: there is no client named {min(unknown)!r}")
     with tempfile.TemporaryDirectory() as folder:
         save_tiny_model(folder)

@@ -37,6 +37,8 @@ class Threads:
         self._large = asyncio.Semaphore(_LARGE_AT_ONCE)
         self._quick = threading.Semaphore(_QUICK_AT_ONCE)
         self._turns = _Turns()
+        self._rest_lock = threading.Lock()
+        self._rested_at = 0.0  # when the work so far will have been paid for with as much rest
 
     async def read(self, work: Callable[[], _Result], body_bytes: int, gone: threading.Event) -> _Result:
         """Run `work`, which ends at its next `give_way` once `gone` is set."""
@@ -59,8 +61,14 @@ class Threads:
         return block
 
     def _rest(self, worked: float) -> None:
-        if self._engine_is_busy():
-            time.sleep(min(worked, _LONGEST_REST_SECONDS))
+        """Reading and writing share one allowance: together they take half of the time, while the engine is busy."""
+        if not self._engine_is_busy():
+            return
+        with self._rest_lock:
+            now = time.perf_counter()
+            self._rested_at = min(max(self._rested_at, now - worked) + 2 * worked, now + _LONGEST_REST_SECONDS)
+            rest = self._rested_at - now
+        time.sleep(max(rest, 0))
 
 
 class _Turns:

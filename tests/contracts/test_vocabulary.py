@@ -2,7 +2,6 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from logitsmith import Vocabulary
-from logitsmith.contracts.vocabulary import guidance_tokenizer
 from tests.processors.toy import SPECIAL, byte_level, sentence_piece
 
 TEXT = "a bad  naïve 日本語 😀\n\x00<tool><eos>"
@@ -75,9 +74,8 @@ def test_logits_narrower_than_the_tokenizer():
     assert vocabulary.special_token_ids == set()
 
 
-def test_preload_leaves_nothing_for_the_first_grammar_to_build(monkeypatch):
+def test_preload_reads_the_tokens_if_there_is_a_tokenizer():
     vocabulary = vocabulary_of(byte_level())
     vocabulary.preload()
-    monkeypatch.delattr("llguidance.LLTokenizer")
-    assert "token_bytes" in vars(vocabulary) and guidance_tokenizer(vocabulary).vocab_size == vocabulary.size + 1
+    assert "token_bytes" in vars(vocabulary)
     Vocabulary(4).preload()

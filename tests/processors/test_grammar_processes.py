@@ -54,7 +54,7 @@ def test_a_host_may_fork_a_daemon_and_its_children_end_with_it(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_preloading_starts_children_that_load_neither_torch_nor_numpy():
     vocabulary = Toy().sampler.vocabulary
-    pool.preload(vocabulary)
+    vocabulary.preload()
     libraries = Path(f"/proc/{pool.pool_of(vocabulary).take_spare()._pid}/maps").read_text()
     assert "llguidance" in libraries and "torch" not in libraries and "numpy" not in libraries
 

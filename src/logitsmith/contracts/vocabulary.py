@@ -44,9 +44,11 @@ class Vocabulary:
         return reader_of(self).decode(token_ids)
 
     def preload(self) -> None:
-        """Build now what the first grammar would otherwise build, stalling other threads for about half a second."""
+        """Read the tokens and start the grammars' processes now, so that the first grammar need not wait for that."""
+        from logitsmith.processors.grammar.pool import pool_of  # the one import that points up
+
         if self.tokenizer is not None:
-            guidance_tokenizer(self)
+            pool_of(self).preload()
 
     @cached_property
     def token_bytes(self) -> Sequence[bytes]:
@@ -125,36 +127,3 @@ def known_tokens(vocabulary: Vocabulary) -> NDArray[np.bool_] | None:
     known = np.zeros(vocabulary.size, np.bool_)
     known[ids[ids < vocabulary.size]] = True
     return None if known.all() else known
-
-
-@once_per_vocabulary
-def guidance_tokenizer(vocabulary: Vocabulary) -> Any:
-    """llguidance's form of the vocabulary. Its EOS is an extra id, `size`, allowed where a grammar may end."""
-    import llguidance.numpy  # a step uses this submodule, and must not wait for its import
-
-    source = _GuidanceSource(vocabulary)
-    try:
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(source))
-    except BaseException as error:
-        if type(error).__name__ != "PanicException":  # Rust's, as for a token of over a kilobyte; it cannot be imported
-            raise
-        raise ValueError(f"llguidance cannot read this vocabulary: {error}") from None
-
-
-class _GuidanceSource:
-    """What llguidance reads of a tokenizer. It gets `token_bytes`, so a grammar sees the very text that is returned."""
-
-    bos_token_id = None
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        # After the EOS comes a twin of each spaced token, without the space, for the start of a chat reply.
-        twins = (vocabulary.token_bytes[token][1:] for token in spaced_tokens(vocabulary).tolist())
-        self.tokens = [*vocabulary.token_bytes, b"<|grammar_end|>", *twins]
-        self.eos_token_id = vocabulary.size
-        # As in llguidance's own reading, added tags such as <think> are not text, and a Lark grammar can name them.
-        added = (token for token in reader_of(vocabulary).added_tokens() if token < vocabulary.size)
-        tags = [token for token in added if self.tokens[token].startswith(b"<") and self.tokens[token].endswith(b">")]
-        self.special_token_ids = sorted({*tags, *vocabulary.special_token_ids, self.eos_token_id})
-
-    def __call__(self, text: bytes) -> list[int]:
-        return []  # llguidance tokenises only to force one spelling, which every grammar here turns off

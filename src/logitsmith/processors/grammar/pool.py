@@ -6,7 +6,7 @@ from collections import deque
 from functools import partial
 
 from logitsmith.contracts import Vocabulary
-from logitsmith.contracts.vocabulary import _GuidanceSource, required_tokenizer
+from logitsmith.contracts.vocabulary import reader_of, required_tokenizer, spaced_tokens
 from logitsmith.params.errors import Overloaded
 from logitsmith.processors.grammar.process import Process
 from logitsmith.processors.grammar.runner import Runner
@@ -27,15 +27,19 @@ class Pool(PerVocabulary):
 
         required_tokenizer(vocabulary)
         _interpreter.launch_for_copies()  # it starts up while the tokens are read
-        source = _GuidanceSource(vocabulary)
-        setup = ("read_vocabulary", 0, source.tokens, source.special_token_ids, source.eos_token_id)
-        self._origin = Process(_interpreter, setup)
+        self._origin = Process(_interpreter, ("read_vocabulary", 0, *_guidance_tokens(vocabulary)))
         self._spares: deque[Process] = deque(maxlen=MAX_SPARE_PROCESSES)
         count = min(torch.get_num_threads(), MAX_SHARED_RUNNERS)
         self._runners: dict[int, Runner] = {}
         weakref.finalize(self, self._runners.clear)  # they refer to this table, and must not wait for a collection
         self._turns = itertools.cycle(range(count))
         self._large: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+    def preload(self) -> None:
+        """Start the processes that the first grammar would wait for."""
+        spare = self.take_spare()
+        spare.start()
+        self.put_back(spare)
 
     def take_spare(self) -> Process:
         """A process that serves no sequence, in which to try a grammar."""
@@ -65,9 +69,15 @@ class Pool(PerVocabulary):
 pool_of = per_vocabulary(Pool)
 
 
-def preload(vocabulary: Vocabulary) -> None:
-    """Start the processes that the first grammar would wait for."""
-    pool = pool_of(vocabulary)
-    spare = pool.take_spare()
-    spare.start()
-    pool.put_back(spare)
+def _guidance_tokens(vocabulary: Vocabulary) -> tuple[list[bytes], list[int], int]:
+    """llguidance's tokens, its special ids, and its EOS, which is an extra id that is allowed where a grammar may end.
+
+    It gets `token_bytes`, so a grammar sees the very text that is returned.
+    """
+    # After the EOS comes a twin of each spaced token, without the space, for the start of a chat reply.
+    twins = (vocabulary.token_bytes[token][1:] for token in spaced_tokens(vocabulary).tolist())
+    tokens, eos = [*vocabulary.token_bytes, b"<|grammar_end|>", *twins], vocabulary.size
+    # As in llguidance's own reading, added tags such as <think> are not text, and a Lark grammar can name them.
+    added = (token for token in reader_of(vocabulary).added_tokens() if token < vocabulary.size)
+    tags = [token for token in added if tokens[token].startswith(b"<") and tokens[token].endswith(b">")]
+    return tokens, sorted({*tags, *vocabulary.special_token_ids, eos}), eos

@@ -165,8 +165,14 @@ def _spawn() -> Channel:
         (reading, its_output), (its_input, writing) = os.pipe(), os.pipe()
     channel = Channel(reading, writing)
     try:
-        flags = getattr(subprocess, "CREATE_NO_WINDOW", 0)
-        child = subprocess.Popen(command, stdin=its_input, stdout=its_output, env=environment, creationflags=flags)
+        child = subprocess.Popen(
+            command,
+            stdin=its_input,
+            stdout=its_output,
+            env=environment,
+            start_new_session=True,  # Ctrl-C is the host's to handle, also while the child starts up
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # the same on Windows: a console of its own
+        )
     finally:
         for descriptor in {its_input, its_output}:
             os.close(descriptor)

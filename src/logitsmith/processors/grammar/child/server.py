@@ -2,7 +2,6 @@
 
 import gc
 import os
-import signal
 import socket
 import sys
 import threading
@@ -18,11 +17,12 @@ def main() -> None:
     nowhere = os.open(os.devnull, os.O_RDWR)
     for standard in (0, 1, 2):  # Rust prints its panics, which are already in the replies
         os.dup2(nowhere, standard)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the host's to handle
     resources.set_up()
     # llguidance's compiler recurses once for each rule or `$ref` that leads on to another.
     threading.stack_size(resources.STACK_BYTES)
-    threading.Thread(target=_serve_until_closed, args=[channel]).start()
+    server = threading.Thread(target=_serve_until_closed, args=[channel])
+    server.start()
+    server.join()  # Python 3.12.0 to 3.12.2 refuse to fork once the main thread has ended
 
 
 def _serve_until_closed(channel: Channel) -> None:

@@ -9,6 +9,7 @@ import torch
 from logitsmith import InvalidRequest, Sampler, SamplingParams
 from logitsmith.params import limits
 from logitsmith.params.errors import Overloaded
+from logitsmith.processors import work
 from logitsmith.processors.grammar import budget, compiler, pool, runner
 from logitsmith.processors.grammar.child.resources import MEMORY_BYTES
 from logitsmith.sampler.admission import preparation
@@ -88,6 +89,16 @@ def test_the_cap_on_all_a_requests_rows_holds_only_beside_others(has_neighbours)
     for _ in range(256):
         own.charge(0.003, 1)
     assert own.is_overdrawn == has_neighbours
+
+
+@pytest.mark.parametrize(
+    ("rows", "seconds", "has_neighbours"), [(256, 0.001, True), (1024, 0.001, True), (1, 0.1, False)]
+)
+def test_ordinary_masks_for_many_rows_and_slow_ones_that_hold_up_nobody_are_afforded(rows, seconds, has_neighbours):
+    own = budget.Budget(1000)
+    for _ in range(20):
+        own.begin_step(rows, has_neighbours=has_neighbours)
+        assert not any(own.charge(seconds, 1) for _ in range(rows))
 
 
 def test_a_mask_that_would_take_minutes_fails_only_its_own_sequence(monkeypatch):
@@ -177,18 +188,20 @@ def test_the_deepest_grammars_within_the_size_limit_are_served(toy, language):
 
 
 def test_slow_grammars_hold_up_no_other_work_and_end_when_nobody_waits(monkeypatch):
+    monkeypatch.setattr(work, "_TRIAL_SECONDS", (0.001, 0.1, None))  # so an ordinary grammar needs a second attempt
     toy, slow, call = Toy(), [], compiler._call
+    toy.sampler._admission.preparer._seconds = PATIENCE
 
     def watched(process, *arguments):
-        if compiler.current_work().is_slow:
+        if compiler.current_work().trial_seconds is None:
             process.start()
             slow.append(process._pid)
         return call(process, *arguments)
 
     monkeypatch.setattr(compiler, "_call", watched)
     futures = [toy.sampler.prepare(SamplingParams(structured_outputs=optional(20_000 + more))) for more in range(4)]
-    until(lambda: len(slow) == preparation.WORKERS)
-    toy.start(no_repeat_ngram_size=2, dry_multiplier=1, structured_outputs=optional(3))
+    until(lambda: len(slow) >= preparation.WORKERS)
+    toy.start(no_repeat_ngram_size=2, dry_multiplier=1, structured_outputs=optional(100))
     assert all(future.cancel() for future in reversed(futures))
     until(lambda: not any(map(is_running, slow)) and not toy.sampler._admission.preparer.lanes._jobs)
 
@@ -196,8 +209,10 @@ def test_slow_grammars_hold_up_no_other_work_and_end_when_nobody_waits(monkeypat
 def test_the_cache_counts_a_large_grammars_process_and_ends_it_on_eviction(monkeypatch):
     monkeypatch.setattr(preparation, "CACHE_BYTES", 50 * 2**20)
     monkeypatch.setattr(compiler, "SMALL_SECONDS", 0)
+    monkeypatch.setattr(work, "_TRIAL_SECONDS", (None,))
     toy, pids = Toy(), []
-    for name in "abcde":
+    toy.sampler._admission.preparer._seconds = PATIENCE
+    for name in "abcd":
         grammar = grammar_of(toy.sampler, enum(name))
         assert grammar.nbytes > 15 * 2**20
         pids.append(grammar._own_process._pid)
@@ -229,6 +244,31 @@ def test_a_full_runner_serves_its_sequences_and_ends_with_them(monkeypatch):
     assert toy.allowed("a") == toy.allowed("b") == {ord("3")} and is_running(pid)
     toy.sampler.remove("a")
     until(lambda: not is_running(pid))
+
+
+def test_full_runners_are_bounded_together_and_a_rebuilt_one_is_left_alone(sampler, tokenizer, monkeypatch):
+    monkeypatch.setattr(runner, "FULL_BYTES", 2**20)
+    monkeypatch.setattr(runner, "MAX_SURPLUS_BYTES", 6 * 2**20)
+    sampler.add(
+        "a", SamplingParams(structured_outputs={"regex": r"[\p{L} ]{1,100000}"})
+    )  # each token adds lexer states
+    own = sampler._sequences["a"].sparse[0].processor.parser.runner
+    for token in tokenizer.encode(" information" * 100):
+        sampler.commit(["a"], [token])
+        assert not step(sampler, ["a"]).errors and own.surplus <= runner.MAX_SURPLUS_BYTES
+    assert 1 < own.process.starts < 20
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_long_outputs_do_not_count_against_a_runners_memory():
+    toy, output = Toy(), [*b'{"a":[', *b"[1,2]," * 5000]
+    params = SamplingParams(structured_outputs={"json_object": True})
+    for choice in range(8):
+        toy.sampler.add(choice, params, output_ids=output)
+    own = grammar_of(toy.sampler, params).runner()
+    before, _ = resource.prlimit(own.process._pid, resource.RLIMIT_AS)
+    assert not step(toy.sampler, range(8)).errors and not own.is_full
+    assert resource.prlimit(own.process._pid, resource.RLIMIT_AS)[0] > before + 200 * 8 * len(output)
 
 
 def test_lists_of_phrases_are_not_charged_for_the_index_that_they_share(sampler):

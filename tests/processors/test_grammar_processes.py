@@ -51,11 +51,20 @@ def test_a_host_may_fork_a_daemon_and_its_children_end_with_it(tmp_path):
     until(lambda: not any(map(is_running, pids)))
 
 
+def test_ctrl_c_reaches_no_child():
+    """A terminal sends it to the process group in the foreground."""
+    vocabulary = Toy().sampler.vocabulary
+    vocabulary.preload()
+    spare = pool.pool_of(vocabulary).take_spare()
+    assert os.getpgid(spare._pid) != os.getpgrp()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_preloading_starts_children_that_load_neither_torch_nor_numpy():
     vocabulary = Toy().sampler.vocabulary
     vocabulary.preload()
-    libraries = Path(f"/proc/{pool.pool_of(vocabulary).take_spare()._pid}/maps").read_text()
+    spare = pool.pool_of(vocabulary).take_spare()
+    libraries = Path(f"/proc/{spare._pid}/maps").read_text()
     assert "llguidance" in libraries and "torch" not in libraries and "numpy" not in libraries
 
 

@@ -11,6 +11,7 @@ from logitsmith.params.turns import give_way, on_give_way
 
 _Item = TypeVar("_Item")
 
+_TRIAL_SECONDS = (0.1, 1.0, None)
 _FIRST_TURN_SECONDS = 0.01  # most preparations need no more, and so never pause
 _TURN_SECONDS = 0.004
 _PAUSE_SECONDS = 0.004
@@ -25,14 +26,14 @@ class Abandoned(Exception):
 
 
 class TooSlow(Exception):
-    """Work that was begun as quick has turned out slow, and is to be begun again among the slow."""
+    """Work has outlasted its `trial_seconds`, and is to be begun again in a lane of slower work."""
 
 
 class Work:
-    """One run of one preparation."""
+    """One run of one preparation. `attempt` counts the earlier runs that raised `TooSlow`."""
 
-    def __init__(self, *, is_slow: bool) -> None:
-        self.is_slow = is_slow
+    def __init__(self, attempt: int) -> None:
+        self.trial_seconds = _TRIAL_SECONDS[attempt]  # of CPU time, for work that can be cut short; None in the last
         self._is_abandoned = False
         self._interrupt: Callable[[], None] | None = None
         self._lock = threading.RLock()  # a finaliser may abandon the work on a thread that holds it
@@ -99,7 +100,7 @@ _current: ContextVar[Work | None] = ContextVar("work", default=None)
 
 
 def current_work() -> Work:
-    return _current.get() or Work(is_slow=True)
+    return _current.get() or Work(len(_TRIAL_SECONDS) - 1)
 
 
 def paced(items: Sequence[_Item]) -> Iterator[_Item]:

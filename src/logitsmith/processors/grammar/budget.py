@@ -10,6 +10,8 @@ ALLOWANCE_TOKENS = 50_000
 FIRST_ROW_SECONDS = 0.01
 OTHER_ROW_SECONDS = 0.004
 ALL_ROWS_SECONDS = 0.12  # at most, in a step that has other requests' rows too
+LEAST_ROW_SECONDS = 0.0015  # but ordinary patterns need up to 1 ms, however many rows ask for them
+ALONE_SECONDS = 0.1  # more, in a step that holds up no other request
 
 CREDIT_SECONDS = 0.2  # how far a request may run ahead of its allowance
 _EXHAUSTED_SECONDS = 0.3
@@ -27,7 +29,9 @@ class Budget:
     def begin_step(self, rows: int, *, has_neighbours: bool) -> None:
         allowance = FIRST_ROW_SECONDS + OTHER_ROW_SECONDS * (rows - 1)
         if has_neighbours:
-            allowance = min(allowance, ALL_ROWS_SECONDS)
+            allowance = min(allowance, max(ALL_ROWS_SECONDS, LEAST_ROW_SECONDS * rows))
+        else:
+            allowance += ALONE_SECONDS
         self.row_allowance = self._scale * allowance / rows
         self.timeouts = 0
         if self.is_overdrawn:  # the rows that ran the debt up have failed

@@ -24,7 +24,6 @@ from logitsmith.processors.work import TooSlow, current_work
 
 SMALL_SECONDS = 0.02  # a step may have to wait while a small grammar is compiled again
 SMALL_BYTES = 16 * 2**20
-_QUICK_SECONDS = 0.1  # of CPU time, before a grammar is sent to wait among the slow
 _WALK_SECONDS = 2.0
 _PROCESS_BYTES = 8 * 2**20  # the pages that a process copies from its origin, and the system's tables for it
 
@@ -47,8 +46,8 @@ class Grammar:
         self._own_process: Process | None = None
         self._runner: weakref.ref[Runner] | None = None  # its sequences keep it alive
 
-        # A slow grammar is refused if its process ends, so it gets one that nothing can have happened to.
-        process = self._pool.new_process() if current_work().is_slow else self._pool.take_spare()
+        # In its last attempt a grammar is refused if its process ends, so it gets one that nothing has happened to.
+        process = self._pool.take_spare() if current_work().trial_seconds else self._pool.new_process()
         (self.lark, self.first_mask, seconds), growth = self._try(language, process)
         self.nbytes = sys.getsizeof(self.lark) + 3 * len(self.first_mask) + 2 * sys.getsizeof(self.endings)
         if seconds <= SMALL_SECONDS and growth <= SMALL_BYTES:
@@ -85,13 +84,13 @@ class Grammar:
 
 def _call(process: Process, command: str, seconds: float, *arguments: Any) -> Any:
     work = current_work()
-    limit = seconds if work.is_slow else _QUICK_SECONDS
+    limit = min(seconds, work.trial_seconds or seconds)
     try:
         process.start()
         with work.waiting(process.kill):
             return process.call((command, limit, *arguments))
     except Ended as ended:
-        if not work.is_slow:
+        if work.trial_seconds:
             raise TooSlow from None
         if ended.was_timed_out(limit):
             raise ValueError(f"is too complex: preparing it takes over {limit:g} s") from None

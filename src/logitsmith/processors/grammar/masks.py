@@ -6,19 +6,20 @@ from logitsmith.processors.grammar.budget import MASK_SECONDS
 from logitsmith.processors.grammar.child.resources import MEMORY_BYTES
 from logitsmith.processors.grammar.parser import Parser
 from logitsmith.processors.grammar.process import Ended
-from logitsmith.processors.grammar.runner import Runner
+from logitsmith.processors.grammar.runner import Runner, shrink_largest
 
 
-def compute_masks(parsers: list[Parser], batch_size: int) -> None:
-    """Leave each parser with its next mask, or with the cause of its failure. `batch_size` counts all a step's rows."""
+def compute_masks(parsers: list[Parser], batch_size: int | None) -> None:
+    """Leave each parser with its next mask, or the cause of its failure. `batch_size` is the step's rows, if known."""
     asked = [parser for parser in parsers if parser.needs_mask]
     owned = Counter(parser.budget for parser in parsers)
     for budget, rows in Counter(parser.budget for parser in asked).items():
-        budget.begin_step(rows, has_neighbours=owned[budget] < batch_size)
+        budget.begin_step(rows, has_neighbours=owned[budget] != batch_size)
     waiting, suspects = asked, set[Parser]()
     while waiting:  # once, unless a process ends
         _ask_runners(waiting, suspects)
         waiting = [parser for parser in waiting if parser.needs_mask and not parser.budget.is_exhausted]
+    shrink_largest()
     for parser in asked:
         if parser.needs_mask:
             parser.fail("it is too slow: the request's other choices have used up the step's time")

@@ -84,7 +84,7 @@ class Structured(GroupedProcessor):
 
     def _allowed_in_answer(self) -> bitmask.Mask:
         if self.parser.needs_mask:  # `before_edits` has not run, as when a step is explained
-            compute_masks([self.parser], 1)
+            compute_masks([self.parser], None)
         return self.parser.allowed()
 
     def accept(self, token_id: int) -> None:

@@ -1,5 +1,6 @@
 """A child process that holds sequences' matchers, and computes their masks."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ from logitsmith.processors.grammar.child.messages import MaskJob, MaskReply
 from logitsmith.processors.grammar.process import Process
 
 FULL_BYTES = 32 * 2**20
+MAX_SURPLUS_BYTES = 512 * 2**20  # of all the full runners
 
 
 class Runner:
@@ -19,6 +21,8 @@ class Runner:
     def __init__(self, process: Process, on_full: Callable[[], object] | None = None) -> None:
         self.process, self._on_full = process, on_full
         self.is_full = False
+        self.surplus = 0  # bytes that a new process would not need for the same sequences
+        self._needed: int | None = 0  # the growth that rebuilding them took; None until that is known
         self.ended: deque[int] = deque()  # sequences to forget; the garbage collector adds them, on any thread
         self._loaded: set[int] = set()
         self._loaded_in = 0  # the start of the process that `_loaded` describes
@@ -39,11 +43,31 @@ class Runner:
 
     def receive(self) -> MaskReply:
         reply: MaskReply = self.process.receive()
-        self._note(reply[-1])
+        if growth := reply[-1]:
+            self._needed = growth if self._needed is None else self._needed
+            self._note(growth)
         return reply
 
+    def shrink(self) -> None:
+        """End the process. The next step starts a new one, whose lexers hold only the states that are in use."""
+        with self.process.lock:
+            self.process.stop()
+            self.surplus, self._needed = 0, None
+
     def _note(self, growth: int) -> None:
+        self.surplus = 0 if self._needed is None else growth - self._needed
         if growth > FULL_BYTES and not self.is_full:
             self.is_full = True
+            _full[id(self)] = self
             if self._on_full:
                 self._on_full()
+
+
+_full = weakref.WeakValueDictionary[int, Runner]()  # unlike a WeakSet, it can be listed while another thread adds to it
+
+
+def shrink_largest() -> None:
+    """Each sequence can keep a full runner alive, so a limit on one process would not bound them all."""
+    runners = [runner for reference in _full.valuerefs() if (runner := reference())]
+    while sum(runner.surplus for runner in runners) > MAX_SURPLUS_BYTES:
+        max(runners, key=lambda runner: runner.surplus).shrink()

@@ -17,7 +17,6 @@ from logitsmith.sampler.admission.futures import SharedResult, complete
 MAX_THREADS = 16  # in each lane; Python cannot end a thread, so one that is stuck keeps its place
 QUICK_SECONDS = 0.25  # after this, a job in the lane of the smallest inputs has overstayed
 SMALL_BYTES = 16 * 1024
-_SLOW = -1  # in place of a size class: the lane of jobs that have raised `TooSlow`
 
 
 class Task(NamedTuple):
@@ -34,19 +33,21 @@ class _Job:
     task: Task
     size_class: int
     result: SharedResult = field(init=False)
+    attempt: int = 0  # how many times it has raised `TooSlow`
     deadline: float = 0.0
     is_awaited: bool = True
     work: Work | None = None  # while it runs
     began: float = 0.0
 
     @property
-    def lane(self) -> tuple[str, int]:
-        return self.task.name, self.size_class
+    def lane(self) -> Hashable:
+        """Once a job has been timed, that says more of its cost than its size does."""
+        return self.task.name, self.attempt, None if self.attempt else self.size_class
 
     @property
     def overstays_at(self) -> float:
         """When it stops counting as one of its lane's workers."""
-        return self.began + (QUICK_SECONDS if self.size_class == 0 else self.task.seconds)
+        return self.began + (QUICK_SECONDS if self.size_class == self.attempt == 0 else self.task.seconds)
 
 
 class Lanes:
@@ -99,7 +100,7 @@ class Lanes:
             running = self._running[lane]
             while waiting and self._has_room(running, now):
                 job = next(iter(waiting))
-                job.work, job.began = Work(is_slow=job.size_class == _SLOW), now
+                job.work, job.began = Work(job.attempt), now
                 del waiting[job]
                 running.add(job)
                 _spawn(partial(self._run, job, job.work))
@@ -122,7 +123,8 @@ class Lanes:
             job.work = None
             runs_again = isinstance(error, Abandoned | TooSlow) and job.is_awaited
             if runs_again:
-                job.size_class = _SLOW if isinstance(error, TooSlow) else job.size_class
+                if isinstance(error, TooSlow):
+                    job.attempt += 1
                 self._waiting[job.lane][job] = None
             else:
                 del self._jobs[job.task.key]

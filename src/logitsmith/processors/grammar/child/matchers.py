@@ -19,6 +19,7 @@ from logitsmith.processors.grammar.source import lark_source, reason
 _LIMITS = llguidance.LLParserLimits(
     step_lexer_fuel=2**50, max_lexer_states=2**30, step_max_items=2**30, max_items_in_row=2500, verbose_errors=False
 )
+_TOKEN_BYTES = 512  # allowed for each token that a matcher holds, so that long outputs pass no limit; JSON needs 200
 
 
 class _Tokens(SimpleNamespace):
@@ -33,14 +34,25 @@ class Matchers:
     def __init__(self) -> None:
         self._starts: dict[int, LLMatcher] = {}  # by grammar
         self._sequences: dict[int, tuple[LLMatcher, list[int]]] = {}  # a matcher, and the tokens that it holds
-        self._first_peak = 0
+        self._first_peak = self._first_address_space = 0
+        self._token_bytes = 0  # allowed for the most tokens that the matchers have held at once
 
     def start_measuring(self) -> None:
-        self._first_peak = resources.peak_bytes()
-        resources.limit_memory()
+        self._first_peak, self._first_address_space = resources.peak_bytes(), resources.address_space()
+        self._limit_memory()
+
+    def _limit_memory(self) -> None:
+        if self._first_address_space:
+            resources.limit_address_space(self._first_address_space + resources.MEMORY_BYTES + self._token_bytes)
 
     def _growth(self) -> int:
-        return resources.peak_bytes() - self._first_peak
+        return resources.peak_bytes() - self._first_peak - self._token_bytes
+
+    def _make_room(self, new_tokens: int) -> None:
+        needed = _TOKEN_BYTES * (new_tokens + sum(len(held) for _, held in self._sequences.values()))
+        if needed > self._token_bytes:
+            self._token_bytes = needed
+            self._limit_memory()
 
     def read_vocabulary(self, tokens: list[bytes], special_token_ids: list[int], eos_token_id: int) -> None:
         source = _Tokens(
@@ -85,6 +97,7 @@ class Matchers:
         """One reply for each job, sent at once, so that the host knows which job it was if the process ends."""
         for sequence in ended:
             self._sequences.pop(sequence, None)
+        self._make_room(sum(len(job[3]) for job in jobs))
         for sequence, grammar, kept, tokens, seconds in jobs:
             resources.limit_time(seconds)
             began = time.thread_time()

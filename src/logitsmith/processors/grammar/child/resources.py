@@ -25,7 +25,10 @@ if sys.platform == "win32":
         else:
             faulthandler.cancel_dump_traceback_later()
 
-    def limit_memory() -> None:
+    def address_space() -> int:
+        return 0
+
+    def limit_address_space(size: int) -> None:
         """Here only the limit on time holds memory down."""
 
     def peak_bytes() -> int:
@@ -54,15 +57,17 @@ else:
         """End the process after this much more CPU time, or never if it is 0."""
         signal.setitimer(signal.ITIMER_PROF, seconds)
 
-    def limit_memory() -> None:
-        """Allow `MEMORY_BYTES` more than the process has now. Only Linux enforces this."""
+    def address_space() -> int:
+        """In bytes. It is 0 outside Linux, which alone enforces a limit on it."""
         try:
             with open("/proc/self/statm") as sizes:
-                wanted = int(sizes.read().split()[0]) * resource.getpagesize() + MEMORY_BYTES
+                return int(sizes.read().split()[0]) * resource.getpagesize()
         except OSError:
-            return
+            return 0
+
+    def limit_address_space(size: int) -> None:
         _, hard = resource.getrlimit(resource.RLIMIT_AS)
-        resource.setrlimit(resource.RLIMIT_AS, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard))
+        resource.setrlimit(resource.RLIMIT_AS, (size if hard == resource.RLIM_INFINITY else min(size, hard), hard))
 
     def peak_bytes() -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

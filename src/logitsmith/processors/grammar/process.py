@@ -151,7 +151,9 @@ class Process:
 def _spawn() -> Channel:
     """multiprocessing would import the host's main module again, and refuses to start from a daemonic process."""
     script = Path(__file__).with_name("child") / "__main__.py"
-    search_path = [str(Path(__file__).parents[3]), *map(str, sys.path)]  # an import hook may be how the host found us
+    search_path = list(map(str, sys.path))
+    if (root := str(Path(__file__).parents[3])) not in search_path:  # the host found us through an import hook
+        search_path.insert(0, root)
     command = [os.fsdecode(get_executable()), "-S", "-P", str(script), *search_path]
     # With one arena, glibc reserves no address space beyond what it uses, and address space is what is limited.
     environment = os.environ | {"MALLOC_ARENA_MAX": "1", "RUST_BACKTRACE": "0"}

@@ -48,6 +48,15 @@ def test_a_grammar_goes_on_from_the_first_tokens_text(sampler):
     assert sampler.step(torch.zeros(1, 32_000), [0]).errors[0].endswith(f"does not allow token {token}")
 
 
+def test_twins_neither_hide_a_dead_end_nor_are_lost_with_a_process(sampler):
+    with pytest.raises(InvalidRequest, match="no text fits it"):
+        allowed(sampler, structured_outputs={"grammar": 'start: /[a-z]/ "ab" loop\nloop: loop "y"'})
+    assert allowed(sampler, ["▁tea"], structured_outputs={"choice": ["tea is"]}) == {b" ", b" i", b" is"}
+    sampler._sequences[0].sparse[0].processor.parser.runner.shrink()
+    sampler.commit([0], [sampler.vocabulary.tokenizer.piece_to_id("▁is")])
+    assert sampler.step(torch.zeros(1, 32_000), [0]).token_ids.tolist() == [EOS]
+
+
 def test_a_stop_token_with_a_space_still_waits_for_the_grammars_end(sampler):
     stops = sampler.vocabulary.tokenizer.piece_to_id(["▁tea", "▁"])
     assert b" tea" not in allowed(sampler, structured_outputs={"choice": ["tea"]}, stop_token_ids=stops)

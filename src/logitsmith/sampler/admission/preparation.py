@@ -37,7 +37,7 @@ class Preparer:
         A failure is not cached. Cancelling the future ends the work, unless another caller waits for it too.
         """
         spelling = spelled_out(use.config)
-        key: Hashable = None if spelling is None else (use.processor, hashlib.sha256(spelling).digest())
+        key: Any = None if spelling is None else (use.processor, hashlib.sha256(spelling).digest())
         if cached := self._cached(key):
             return complete(Future(), cached[0])
         size = len(spelling or b"")

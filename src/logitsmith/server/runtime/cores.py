@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from logitsmith.sampler.admission.lanes import WORKERS
+from logitsmith.sampler.admission.preparation import WORKERS
 
 
 class Cores:

@@ -78,6 +78,24 @@ class Busy(Processor):
         pass
 
 
+class Refusing(Processor):
+    """Its preparation adds a character to the file, and fails."""
+
+    name = "refusing"
+
+    class Config(pydantic.BaseModel):
+        log: str
+
+    @classmethod
+    def prepare(cls, config, vocabulary):
+        with open(config.log, "a") as log:
+            log.write("x")
+        raise ValueError("planted")
+
+    def edit(self, history, edits):
+        pass
+
+
 class Endless(Processor):
     """Its preparation, or the check of its config, makes the file `began` and gives way until it is ended."""
 

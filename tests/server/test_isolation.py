@@ -23,7 +23,7 @@ LONG = {"n": 8, "max_tokens": 250, "ignore_eos": True, "logprobs": VOCAB}
 def small_server(start_server):
     """With 32 places, 12 MiB for requests, and little patience."""
     sizes = ["--max-batch-size", 16, "--max-queue", 16, "--request-memory-mib", 12, "--stall-seconds", 2]
-    with start_server(*sizes, *(f"--processor=tests.server.parts:{name}" for name in ("Busy", "Endless"))) as server:
+    with start_server(*sizes, *(f"--processor=tests.server.parts:{name}" for name in ("Busy", "Endless", "Refusing"))) as server:
         yield server
 
 
@@ -45,16 +45,34 @@ def assert_overloaded(reply, status=429):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_an_unread_reply_is_counted_until_its_client_is_dropped(server, stream):
+def test_an_unread_reply_holds_its_places_and_is_counted(shared_server, stream):
+    with sent(shared_server, stream=stream, **LONG):
+        held = until(lambda: (metrics := shared_server.metrics())["sequences_unwritten"] == 8 and metrics)
+        assert (held["queue_usage_ratio"], held["sequences_running"]) == (8 / (64 + 1024), 0)
+        assert 8 * 250 * VOCAB * 12 < held["request_memory_bytes"] < 12 * MIB
+    shared_server.wait_until_idle()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_stops_reading_is_dropped(server, stream):
     dropped = server.metrics().get("requests_total 499", 0)
     with sent(server, stream=stream, **LONG):
-        held = until(lambda: (metrics := server.metrics())["sequences_unwritten"] == 8 and metrics)
-        assert (held["queue_usage_ratio"], held["sequences_running"]) == (8 / 32, 0)
-        assert 8 * 250 * VOCAB * 12 < held["request_memory_bytes"] < 12 * MIB
+        server.wait_for(**{"requests_total 499": dropped + 1})
+        server.wait_until_idle()
+
+
+def test_a_large_reply_is_refused_before_it_is_begun_while_another_has_the_memory(server, tmp_path):
+    with sent(server, processors={"gate": {"until": str(tmp_path / "go")}}, **LONG):
+        server.wait_for(sequences_waiting=8)
         assert_overloaded(post(server, **LONG))
         assert only(server.complete(**saying("abc")))["text"] == "abc"
-        server.wait_until_idle()
-        assert server.metrics()["requests_total 499"] == dropped + 1
+    (tmp_path / "go").touch()
+
+
+def test_a_preparation_that_fails_is_not_tried_for_every_prompt(server, tmp_path):
+    tries = tmp_path / "tries"
+    reply = post(server, prompt=["a" * 200] * 32, processors={"refusing": {"log": str(tries)}})
+    assert (reply.status_code, tries.read_text()) == (400, "x")
 
 
 def test_a_reply_that_outgrows_the_bound_is_ended(server):

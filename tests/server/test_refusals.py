@@ -27,7 +27,7 @@ def said(message):
 
 EITHER = [
     ({"temprature": 1}, "temprature", "unknown field"),
-    ({"top_p": 0}, "top_p", "greater than 0"),
+    ({"top_p": -1}, "top_p", "greater than or equal to 0"),
     ({"temperature": "1"}, "temperature", "must be a number"),
     ({"n": limits.MAX_CHOICES + 1}, "n", "256"),
     ({"seed": 2**63}, "seed", "less than"),

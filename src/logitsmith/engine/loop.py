@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -65,9 +66,17 @@ class Engine:
         return bool(self._live or self._pending_finishes)
 
     def request(
-        self, prompt: Prompt, params: SamplingParams, request_id: Hashable = None, group: Hashable = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        request_id: Hashable = None,
+        group: Hashable = None,
+        ready: concurrent.futures.Future[Any] | None = None,
     ) -> Request:
-        """Check and tokenise a request and start its slow preparation, or raise `InvalidRequest`."""
+        """Check and tokenise a request and start its slow preparation, or raise `InvalidRequest`.
+
+        Requests that have the same `params`, and are aborted together, may share the first one's `ready`.
+        """
         if not isinstance(params, SamplingParams):
             raise refusal("params", params, "must be SamplingParams")
         prompt_ids, output_ids = self._prompts.encode(prompt)
@@ -81,7 +90,7 @@ class Engine:
         if self.sampler.telemetry is None and "req_id" in (params.extra_args or ()):
             _warn_of_no_sink()
         request_id = next(self._new_ids) if request_id is None else request_id
-        ready = self.sampler.prepare(params)
+        ready = ready or self.sampler.prepare(params)
         StopChecker(params, self.sampler.vocabulary)  # builds the tables that all choices share, off the step loop
         return Request(request_id, prompt_ids, output_ids, params, max_tokens, ready, group)
 

@@ -34,7 +34,8 @@ class RequestBuilder:
                 give_way()
                 request_id = f"{reply_id}-{position}" if len(prompts) > 1 else reply_id
                 ids = [self._shared_ids[token_id] for token_id in self._prompt_ids(prompt, body)]
-                requests.append(self._engine.request(ids, params, request_id, reply_id))
+                ready = requests[0].ready if requests else None  # a preparation that has failed would be begun again
+                requests.append(self._engine.request(ids, params, request_id, reply_id, ready))
             _check_reply_size(requests)
         except BaseException as error:
             abandon(requests)

@@ -8,8 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from logitsmith.params import InvalidRequest, limits
-from logitsmith.params import json_reader
+from logitsmith.params import InvalidRequest, json_reader, limits
 
 TEXTS = st.text('a,:[]{}"\\ é', max_size=6)
 VALUES = st.recursive(

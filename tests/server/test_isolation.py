@@ -23,7 +23,9 @@ LONG = {"n": 8, "max_tokens": 250, "ignore_eos": True, "logprobs": VOCAB}
 def small_server(start_server):
     """With 32 places, 12 MiB for requests, and little patience."""
     sizes = ["--max-batch-size", 16, "--max-queue", 16, "--request-memory-mib", 12, "--stall-seconds", 2]
-    with start_server(*sizes, *(f"--processor=tests.server.parts:{name}" for name in ("Busy", "Endless", "Refusing"))) as server:
+    with start_server(
+        *sizes, *(f"--processor=tests.server.parts:{name}" for name in ("Busy", "Endless", "Refusing"))
+    ) as server:
         yield server
 
 

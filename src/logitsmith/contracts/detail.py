@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 LOGPROB_BYTES = 12  # of one entry in a packed `top`: a float64 and an int32
 
@@ -29,9 +29,9 @@ class TokenDetail:
     notes: dict[str, Any] = field(default_factory=dict)  # processor name to its note
 
 
-def packed_top(token_ids: NDArray[Any], logprobs: NDArray[Any]) -> Any:
+def packed_top(token_ids: ArrayLike, logprobs: ArrayLike) -> Any:
     """A value for `TokenDetail.top` that becomes a dict when it is first read. A dict takes 100 bytes an entry."""
-    return logprobs.astype(np.float64, copy=False).tobytes() + token_ids.astype(np.int32).tobytes()
+    return np.asarray(logprobs, np.float64).tobytes() + np.asarray(token_ids, np.int32).tobytes()
 
 
 def peek_top(detail: TokenDetail) -> dict[int, float]:

@@ -256,7 +256,7 @@ class Sampler:
         tokens = token_array(token_ids, self.vocabulary.size, "token_ids")
         checked_logits(logits, (len(tokens), self.vocabulary.size), self._device_type)
         scores = scoring.score(logits, np.array(tokens, np.int32), SamplingParams(logprobs=logprobs).logprobs or 0)
-        return [TokenDetail(token, logprob, rank, packed_top(*top)) for token, logprob, rank, *top in scores]
+        return [TokenDetail(token, logprob, rank, packed_top(ids, top)) for token, logprob, rank, ids, top in scores]
 
     def _admit(
         self, request_id: Hashable, params: SamplingParams, prompt_ids: Any, output_ids: Any, stream: RandomStream

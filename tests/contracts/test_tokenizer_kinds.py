@@ -1,6 +1,7 @@
 """Every kind of tokenizer gives the right bytes for every id, or is refused by name."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -74,6 +75,20 @@ def test_slow_tokenizers_that_mark_words(tmp_path):
     assert Vocabulary(4, tokenizer=word_piece).token_bytes[1:] == [b" a", b"b", b" ."]
     bpe = transformers.CTRLTokenizer(tmp_path / "vocab", tmp_path / "merges")
     assert Vocabulary(4, tokenizer=bpe).token_bytes[1:] == [b"a ", b"b", b". "]
+
+
+@pytest.mark.parametrize("kind", ["byte level", "sentencepiece"])
+def test_a_tokenizer_that_can_only_decode_gives_the_same_bytes(tokenizer, kind):
+    backend = (tokenizer if kind == "byte level" else kinds.fast_sentencepiece()).backend_tokenizer
+    opaque = SimpleNamespace(get_vocab=backend.get_vocab, encode=backend.encode, decode=backend.decode)
+    size = backend.get_vocab_size()
+    assert Vocabulary(size, tokenizer=opaque).token_bytes == Vocabulary(size, tokenizer=backend).token_bytes
+
+
+def test_a_slow_sentencepiece_tokenizer_that_renumbers_its_model():
+    tokenizer = transformers.PLBartTokenizer(str(kinds.SENTENCEPIECE))
+    spelled, expected = Vocabulary(len(tokenizer), tokenizer=tokenizer).token_bytes, kinds.sentencepiece_bytes()
+    assert spelled[4:32_001] == [expected[token] for token in range(3, 32_000)]
 
 
 def test_a_piece_that_occurs_twice_has_both_its_ids():

@@ -62,6 +62,11 @@ def test_a_rendered_template_as_a_text_prompt_has_one_bos(request, model):
     assert llm.generate([BOS, BOS], params)[0].prompt_token_ids == [BOS, BOS]
 
 
+def test_a_text_that_tiktoken_gives_up_on_is_refused(mistral):
+    with pytest.raises(InvalidRequest, match=r"^prompt: the tokenizer refused it"):
+        PromptEncoder(Vocabulary(2000, tokenizer=mistral.tokenizer), 2**21).encode(" " * 2**21)
+
+
 def test_tekken_can_say_an_emoji_and_keeps_a_first_space(mistral):
     assert type(mistral.tokenizer).__name__ == "MistralCommonBackend"
     assert text_of(mistral.chat(CHAT, SamplingParams(structured_outputs={"choice": [" 🦜é"]}))) == " 🦜é"

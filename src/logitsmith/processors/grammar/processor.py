@@ -11,7 +11,10 @@ from logitsmith.kernels import bitmask
 from logitsmith.params import SamplingParams
 from logitsmith.params.structured import StructuredOutputs
 from logitsmith.processors.field_processor import GroupedProcessor
-from logitsmith.processors.grammar.parser import Grammar, Parser
+from logitsmith.processors.grammar.budget import budget_of
+from logitsmith.processors.grammar.compiler import Grammar
+from logitsmith.processors.grammar.masks import compute_masks
+from logitsmith.processors.grammar.parser import Parser
 from logitsmith.processors.grammar.preamble import Preamble, Progress
 from logitsmith.processors.grammar.prefix_space import PrefixSpace
 from logitsmith.processors.thinking.markers import MarkerConfig
@@ -57,7 +60,7 @@ class Structured(GroupedProcessor):
 
     def __init__(self) -> None:
         grammar, self._preamble, prefix_space = self.prepared
-        self.parser = Parser(grammar)
+        self.parser = Parser(grammar, budget_of(self.config, self.vocabulary.size))
         # The output is the thinking preamble, then the answer. This is the progress before each token of the preamble,
         # and after its last. None at the end means that the preamble is over.
         self._progress: list[Progress | None] = [self._preamble.begin(self.prompt_ids) if self._preamble else None]
@@ -74,10 +77,15 @@ class Structured(GroupedProcessor):
     def _allowed(self) -> bitmask.Mask:
         progress = self._progress[-1]
         if self._preamble is None or progress is None or self._answered:
-            return self.parser.allowed()
+            return self._allowed_in_answer()
         if progress.place.inside or progress.opened:
             return self._preamble.allowed(progress)
-        return self._preamble.allowed(progress) | self.parser.allowed()  # the model may think, or answer at once
+        return self._preamble.allowed(progress) | self._allowed_in_answer()  # the model may think, or answer at once
+
+    def _allowed_in_answer(self) -> bitmask.Mask:
+        if self.parser.needs_mask:  # `before_edits` has not run, as when a step is explained
+            compute_masks([self.parser], 1)
+        return self.parser.allowed()
 
     def accept(self, token_id: int) -> None:
         first = None if self._length else self._prefix_space
@@ -101,5 +109,5 @@ class Structured(GroupedProcessor):
         del self._progress[max(len(self._progress) - (count - answered), 1) :]
 
     @classmethod
-    def before_edits(cls, processors: Sequence[Self]) -> None:
-        Parser.fill_together([processor.parser for processor in processors])
+    def before_edits(cls, processors: Sequence[Self], batch_size: int) -> None:
+        compute_masks([processor.parser for processor in processors], batch_size)

@@ -1,0 +1,58 @@
+"""How much CPU time a request's masks may take. The whole batch waits for them."""
+
+import weakref
+
+MASK_SECONDS = 0.2  # for one mask
+REPLAY_SECONDS = 0.0005  # more for each token, after the first, that a matcher has to take in before it
+
+# Allowances are for one step, on average. A mask is a search of the vocabulary, so they grow with a larger one.
+ALLOWANCE_TOKENS = 50_000
+FIRST_ROW_SECONDS = 0.01
+OTHER_ROW_SECONDS = 0.004
+ALL_ROWS_SECONDS = 0.12  # at most, in a step that has other requests' rows too
+
+CREDIT_SECONDS = 0.2  # how far a request may run ahead of its allowance
+_EXHAUSTED_SECONDS = 0.3
+
+
+class Budget:
+    """One for all the choices of a request, so that `n` does not multiply the credit. Unused time is not saved up."""
+
+    def __init__(self, vocabulary_size: int) -> None:
+        self._scale = max(1, vocabulary_size / ALLOWANCE_TOKENS)
+        self.row_allowance = 0.0
+        self.timeouts = 0  # in this step
+        self._debt = 0.0
+
+    def begin_step(self, rows: int, *, has_neighbours: bool) -> None:
+        allowance = FIRST_ROW_SECONDS + OTHER_ROW_SECONDS * (rows - 1)
+        if has_neighbours:
+            allowance = min(allowance, ALL_ROWS_SECONDS)
+        self.row_allowance = self._scale * allowance / rows
+        self.timeouts = 0
+        if self.is_overdrawn:  # the rows that ran the debt up have failed
+            self._debt = 0
+
+    def charge(self, seconds: float, tokens: int) -> bool:
+        """Count a mask that came after `tokens` new tokens, and say whether it took more than its share."""
+        excess = seconds - self.row_allowance - max(tokens - 1, 0) * REPLAY_SECONDS
+        self._debt = max(self._debt + excess, 0)
+        return excess > 0
+
+    @property
+    def is_overdrawn(self) -> bool:
+        """If so at the end of a step, each row that took more than its share fails."""
+        return self._debt > CREDIT_SECONDS
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether this step has waited so long for the request that its other rows fail untried."""
+        return self._debt > _EXHAUSTED_SECONDS or self.timeouts > 1
+
+
+_budgets = weakref.WeakValueDictionary[int, Budget]()
+
+
+def budget_of(config: object, vocabulary_size: int) -> Budget:
+    """Sequences that were given one `SamplingParams` object have one config object. The caller must keep it alive."""
+    return _budgets.get(id(config)) or _budgets.setdefault(id(config), Budget(vocabulary_size))

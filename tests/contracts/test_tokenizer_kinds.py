@@ -85,6 +85,21 @@ def test_a_tokenizer_that_can_only_decode_gives_the_same_bytes(tokenizer, kind):
     assert Vocabulary(size, tokenizer=opaque).token_bytes == Vocabulary(size, tokenizer=backend).token_bytes
 
 
+@pytest.mark.parametrize("characters", ["ab é", "01+ "])
+def test_a_small_vocabulary_that_cannot_encode_every_text(characters):
+    tokenizer = SimpleNamespace(
+        get_vocab=lambda: {character: token for token, character in enumerate(characters)},
+        encode=lambda text, **_: [characters.index(character) for character in text],
+        decode=lambda tokens, **_: "".join(characters[token] for token in tokens),
+    )
+    assert Vocabulary(4, tokenizer=tokenizer).token_bytes == [character.encode() for character in characters]
+
+
+def test_a_tokenizer_that_lists_no_tokens_is_refused_by_name():
+    with pytest.raises(ValueError, match="cannot read the tokenizer PreTrainedTokenizerBase: it does not list"):
+        Sampler(4, tokenizer=transformers.PreTrainedTokenizerBase())
+
+
 def test_a_slow_sentencepiece_tokenizer_that_renumbers_its_model():
     tokenizer = transformers.PLBartTokenizer(str(kinds.SENTENCEPIECE))
     spelled, expected = Vocabulary(len(tokenizer), tokenizer=tokenizer).token_bytes, kinds.sentencepiece_bytes()

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from logitsmith.contracts.readers import Reader, reader_for
+from logitsmith.contracts.readers import Reader, reader_for, unreadable
 from logitsmith.contracts.tokenizers import ByteTokenizer
-from logitsmith.params.errors import brief
+from logitsmith.params.errors import brief, first_line
 
 _LEADS = ("\n", "0")  # texts that seldom share a token with what follows them
 _Derived = TypeVar("_Derived")
@@ -121,7 +121,11 @@ def known_tokens(vocabulary: Vocabulary) -> NDArray[np.bool_] | None:
         return None
     # Hosts often give an EOS no bytes, so a `ByteTokenizer` is taken to have those.
     eos = vocabulary.eos_token_ids if isinstance(vocabulary.tokenizer, ByteTokenizer) else ()
-    ids = np.array([*reader_of(vocabulary).ids(), *eos], np.int64)
+    reader = reader_of(vocabulary)
+    try:
+        ids = np.array([*reader.ids(), *eos], np.int64)
+    except Exception as error:  # a model's own tokenizer code may raise anything
+        raise unreadable(vocabulary.tokenizer, f"it does not list its tokens ({first_line(error)})") from error
     known = np.zeros(vocabulary.size, np.bool_)
     known[ids[ids < vocabulary.size]] = True
     return None if known.all() else known

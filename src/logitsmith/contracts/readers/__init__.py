@@ -10,7 +10,7 @@ from logitsmith.contracts.readers.reader import Reader, unreadable
 from logitsmith.contracts.readers.slow import DecodingReader, SentencePieceWrapperReader, TiktokenWrapperReader
 from logitsmith.contracts.tokenizers import ByteTokenizer
 
-__all__ = ["MistralReader", "Reader", "reader_for"]
+__all__ = ["MistralReader", "Reader", "reader_for", "unreadable"]
 
 _DEPTH = 3  # transformers' wrapper holds Tekken as `tokenizer.instruct_tokenizer.tokenizer`
 _TIKTOKEN = ("decode_single_token_bytes", "special_tokens_set")

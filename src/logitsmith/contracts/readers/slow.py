@@ -29,11 +29,17 @@ class _SlowReader(Reader):
     def _misread_sample(self) -> str | None:
         special = set(self.special_ids())
         for sample in _SAMPLES:
-            tokens = [token for token in self.encode(sample) if token not in special]
+            tokens = [token for token in self._encoded(sample) if token not in special]
             spelled = b"".join(map(self.spell, tokens)).decode(errors="replace").strip()
             if spelled != sample and (_REPLACEMENT in spelled or spelled != self._exact_text(tokens).strip()):
                 return sample
         return None
+
+    def _encoded(self, text: str) -> list[int]:
+        """Empty if a small vocabulary has no token for some of the text, and no unknown token either."""
+        with suppress(LookupError, ValueError):
+            return self.encode(text)
+        return []
 
     def _exact_text(self, token_ids: list[int]) -> str:
         """`decode`, without the clean-up that takes the space from before punctuation."""
@@ -129,14 +135,22 @@ class DecodingReader(_SlowReader):
     @cached_property
     def _frame(self) -> tuple[int, str, str]:
         """A token, and the text that it gives before and after another."""
-        anchor = self.encode("a")[-1]
+        anchor = (self._encoded("a") or [max(self._pieces.keys() - self.special_ids())])[-1]
         one, two = self._exact_text([anchor]), self._exact_text([anchor, anchor])
         # A space belongs to the word that follows it, unless pieces mark where a word ends or goes on.
-        if any(isinstance(piece, str) and piece.endswith(("</w>", "@@")) for piece in self._pieces.values()):
+        if self._marks_words(anchor):
             with suppress(ValueError):
                 cut = two.rindex(one.strip())
                 return anchor, two[:cut], two[cut:]
         return anchor, one, two[len(one) :]
+
+    def _marks_words(self, anchor: int) -> bool:
+        """A mark is not text. Vocabularies that have seen diffs or XML also have ordinary pieces that end so."""
+        return any(
+            isinstance(piece, str) and piece.endswith(mark) and mark not in self._exact_text([token, anchor])
+            for mark in ("</w>", "@@")
+            for token, piece in self._pieces.items()
+        )
 
     @cached_property
     def _has_byte_pieces(self) -> bool:

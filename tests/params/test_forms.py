@@ -20,6 +20,10 @@ FIELDS = {"processors": NESTED, "extra_args": {"y": NESTED["x"]}, "structured_ou
     ("name", "text", "expected"),
     [
         ("dry_sequence_breakers", '["\\n", ":"]', ("\n", ":")),
+        ("dry_sequence_breakers", '["\n", ":"]', ("\n", ":")),
+        ("dry_sequence_breakers", '"\\n", ":", "\\""', ("\n", ":", '"')),
+        ("dry_sequence_breakers", '"', ('"',)),
+        ("dry_sequence_breakers", '"a"', ('"a"',)),
         ("dry_sequence_breakers", " [ ]", ()),
         ("dry_sequence_breakers", "[", ("[",)),
         ("dry_sequence_breakers", "[1]", ("[1]",)),
@@ -46,7 +50,13 @@ def test_choices_as_one_string(given, expected):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"dry_sequence_breakers": json.dumps(["a"] * 65)}, {"stop_token_ids": "[1,"}, {"stop_token_ids": "[-1]"}]
+    "fields",
+    [
+        {"dry_sequence_breakers": json.dumps(["a"] * 65)},
+        {"dry_sequence_breakers": '[":", 1]'},
+        {"stop_token_ids": "[1,"},
+        {"stop_token_ids": "[-1]"},
+    ],
 )
 def test_a_list_sent_as_json_is_checked_as_any_other(fields):
     with pytest.raises(InvalidRequest, match=f"^{next(iter(fields))}"):
@@ -75,6 +85,12 @@ def test_nothing_nested_can_be_changed(route):
         assert value == NESTED["x"] and isinstance(value, dict) and isinstance(innermost, list)
         assert json.dumps(value) == json.dumps(NESTED["x"])
     assert params.model_dump() == SamplingParams(**FIELDS).model_dump()
+
+
+def test_a_pickle_from_before_a_field_was_added_has_its_default():
+    old = SamplingParams(top_k=3, banned_phrases="a")
+    del old.__dict__["strip_prefix_space"]
+    assert pickle.loads(pickle.dumps(old)) == SamplingParams(top_k=3, banned_phrases="a")
 
 
 def test_copies_and_dumps_of_nested_values_are_the_callers_own():

@@ -203,6 +203,11 @@ class SamplingParams(pydantic.BaseModel):
     def __deepcopy__(self, memo: Any = None) -> Self:
         return self.__copy__()  # a deep copy of frozen data could be changed
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle from an earlier release lacks the fields that were added since."""
+        defaults = {name: field.default for name, field in SamplingParams.model_fields.items()}
+        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
+
     def __repr_args__(self) -> Any:
         return [(name, value) for name, value in self if value != _default(name)]
 

@@ -38,8 +38,8 @@ def _either_form(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 def _as_json_list(value: Any) -> list[Any] | None:
     if isinstance(value, str) and len(value) <= limits.MAX_CUSTOM_BYTES and value.lstrip().startswith("["):
-        with suppress(ValueError):
-            return list(parse_json(value))
+        with suppress(ValueError, RecursionError):
+            return list(json.loads(value, strict=False))  # a shell or Python may have turned `\n` into a newline
     return None
 
 
@@ -51,10 +51,13 @@ def _ids_in_json(value: Any) -> Any:
 def strings_in_json(value: Any) -> Any:
     """As `_ids_in_json`. Any other text, such as `[INST]`, `[1]` or `[]`, is one string."""
     items = _as_json_list(value)
-    return items if items and set(map(type, items)) == {str} else value
+    return items if items and str in map(type, items) else value
 
 
 def _breakers_in_json(value: Any) -> Any:
+    """As `strings_in_json`, but `[]` is no breakers. text-generation-webui leaves the brackets out."""
+    if isinstance(value, str) and value.startswith('"') and len(items := _as_json_list(f"[{value}]") or ()) > 1:
+        return items
     return [] if _as_json_list(value) == [] else strings_in_json(value)
 
 

@@ -25,6 +25,16 @@ def test_every_id_has_its_bytes(engine):
     assert (vocabulary.token_bytes[BYTES:], reply_header(vocabulary)) == (expected, b"[/INST]")
 
 
+def test_a_banned_phrase_is_matched_on_tekkens_bytes(engine):
+    lead, last = (BYTES + byte for byte in "é".encode())
+    common = {"temperature": 0, "logit_bias": {lead: 100, last: 50}}
+    banned = {"extra_args": {"logitsmith": {"banned_phrases": ["é"], "no_repeat_ngram_size": 1}}}
+    free = {"extra_args": {"logitsmith": {"no_repeat_ngram_size": 1}}}
+    without, with_ban = engine.tokens([[1], [1]], common | free, common | banned)
+    assert without[:2] == [lead, last]
+    assert with_ban[0] == lead and with_ban[1] != last
+
+
 def test_dry_keeps_its_breakers_and_half_a_character_can_be_drawn(engine):
     colon, half = BYTES + ord(":"), BYTES + 0xF0
     common = {"temperature": 0, "extra_args": {"logitsmith": {"dry_multiplier": 1000}}}

@@ -38,11 +38,9 @@ def _either_form(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 def _as_json_list(value: Any) -> list[Any] | None:
     if isinstance(value, str) and len(value) <= limits.MAX_CUSTOM_BYTES and value.lstrip().startswith("["):
-        with suppress(ValueError, RecursionError):
-            # A shell or Python may have turned `\n` into a newline, and so short a text would pass as one phrase.
-            return list(
-                json.loads(value, strict=False) if len(value) <= limits.MAX_PHRASE_LENGTH else parse_json(value)
-            )
+        for text in dict.fromkeys([value, value.replace("\n", "\\n")]):  # a shell or Python may have unescaped it
+            with suppress(ValueError):
+                return list(parse_json(text))
     return None
 
 

@@ -23,3 +23,12 @@ def test_dry_breakers_as_sillytavern_sends_them(server):
     fields = {"dry_multiplier": 1000, "logit_bias": {encode(":")[0]: 100}, "temperature": 0, "max_tokens": 6}
     assert only(server.complete(dry_sequence_breakers='["\\n", ":"]', **fields))["text"] == "::::::"
     assert only(server.complete(dry_sequence_breakers='["\\n"]', **fields))["text"] != "::::::"
+
+
+def test_a_tekken_model_says_an_emoji_with_the_right_bytes(tmp_path):
+    with LiveServer(kinds.save_model_with("tekken", tmp_path), tmp_path / "log") as server:
+        reply = only(server.chat(guided_choice=["🦜é"], logprobs=True, max_tokens=10))
+        echoed = only(server.complete(prompt="a🦜", echo=True, logprobs=1, guided_choice=["é"], max_tokens=10))
+    *spoken, _eos = reply["logprobs"]["content"]
+    assert reply["message"]["content"] == b"".join(bytes(each["bytes"]) for each in spoken).decode() == "🦜é"
+    assert echoed["text"] == "a🦜é"

@@ -10,6 +10,7 @@ from typing import Any
 from logitsmith.engine import Delta, Engine, Request
 from logitsmith.params import SamplingParams
 from logitsmith.server.openai.errors import ApiError
+from logitsmith.server.runtime.cores import Cores
 from logitsmith.server.runtime.memory import Account
 from logitsmith.server.runtime.stream import Stream
 from logitsmith.server.runtime.worker import Worker
@@ -40,8 +41,9 @@ class EngineLoop:
         self.capacity = capacity  # in choices: running, waiting, or finished and not yet written
         self.load = 0  # how many of those places are taken
         self.error: ApiError | None = None  # why no request is taken any more
+        self.cores = Cores()
         self._small_load = 0
-        self._worker = Worker(engine)
+        self._worker = Worker(engine, self.cores)
         self._event_loop: asyncio.AbstractEventLoop | None = None
         self._places: dict[Stream, _Places] = {}
         self._routes: dict[Hashable, tuple[Stream, int]] = {}

@@ -36,7 +36,7 @@ class Service:
         self.vocabulary = loop.engine.sampler.vocabulary
         self.request_builder = RequestBuilder(loop.engine)
         self.memory = Memory(request_memory_mib * 2**20)
-        self.threads = Threads(lambda: loop.engine.busy)
+        self.threads = Threads(lambda: loop.engine.busy, loop.cores)
         self.metrics = Metrics(loop, self.memory)
         self._api_key = api_key
 

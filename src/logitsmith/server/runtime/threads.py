@@ -16,6 +16,7 @@ from typing import NoReturn, TypeVar
 from logitsmith.params import InvalidRequest
 from logitsmith.params.turns import on_give_way
 from logitsmith.server.openai.errors import ApiError, client_gone, overloaded
+from logitsmith.server.runtime.cores import Cores
 
 _Result = TypeVar("_Result")
 
@@ -30,8 +31,8 @@ SLOW_AT_ONCE = 48  # with those, all requests that take turns; others are refuse
 
 
 class Threads:
-    def __init__(self, engine_is_busy: Callable[[], bool]) -> None:
-        self._engine_is_busy = engine_is_busy
+    def __init__(self, engine_is_busy: Callable[[], bool], cores: Cores) -> None:
+        self._engine_is_busy, self._cores = engine_is_busy, cores
         self._readers = ThreadPoolExecutor(SLOW_AT_ONCE + _LARGE_AT_ONCE + 8, "logitsmith-read")
         self._writer = ThreadPoolExecutor(1, "logitsmith-write")
         self._large = asyncio.Semaphore(_LARGE_AT_ONCE)
@@ -64,6 +65,7 @@ class Threads:
         """Reading and writing share one allowance: together they take half of the time, while the engine is busy."""
         if not self._engine_is_busy():
             return
+        self._cores.note_slow_work()
         with self._rest_lock:
             now = time.perf_counter()
             self._rested_at = min(max(self._rested_at, now - worked) + 2 * worked, now + _LONGEST_REST_SECONDS)

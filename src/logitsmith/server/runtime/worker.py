@@ -19,9 +19,9 @@ _PROBE = "logitsmith-probe"
 class Worker:
     """`run` belongs to one thread. Any other may `submit`, `abort` and `stop`, which take effect between steps."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, cores: Cores) -> None:
         self._engine = engine
-        self._cores = Cores()
+        self._cores = cores
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._unfinished: dict[Hashable, int] = {}  # how many of each request's choices are unfinished
 

@@ -158,6 +158,7 @@ number ::= "-"? [0-9]+ ("." [0-9]+)?
         DATA + r'gap ::= | " " | "\n" [ \t]{0,20}',
         DATA + r"gap ::= ([ \t\n] gap)?",
         DATA.replace('"," gap', 'gap "," gap') + r"gap ::= [ \t\n]*",
+        'root ::= "[" gap value ("," gap "\\"name\\"" gap value)? "]"\ngap ::= " "?' + DATA.replace("root", "value"),
         'root ::= node*\nnode ::= [^<]+ | "<b>" node* "</b>"',
         'root ::= [^() ]+ | "(" (root " "*)* ")"',
     ],

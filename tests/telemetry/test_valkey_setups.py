@@ -43,7 +43,7 @@ def test_writes_stop_at_the_memory_limit_however_the_records_come(valkey, batche
             sink.write([update(f"{batch}-{number}", length) for number in range(lists)])
     sink.close()
     assert used_memory(valkey) < limit + MIB // 4
-    assert all(valkey.client.ttl(key) > 0 for key in valkey.client.keys())
+    assert all(valkey.client.ttl(key) > 0 for key in valkey.client.keys("*"))
 
 
 def test_records_that_a_full_server_refuses_are_counted_until_it_has_room(valkey, make_sampler, caplog):

@@ -7,7 +7,12 @@ from typing import Any
 from logitsmith.params.errors import brief
 
 _LARGEST_WITH_TENTHS = 1e14  # below it, a number with one decimal has at most 15 digits, and so is read exactly
-_MOST_RESPELLED = 2000  # values in one enum; each costs llguidance many times what a constant does
+_MOST_WHOLE_FLOATS = 2000  # each takes many times the room of a constant, and llguidance limits the size of a schema
+
+
+def can_respell(schema: Any) -> bool:
+    """Whether a whole schema has few enough whole floats to give them all to `with_whole_floats`."""
+    return _count_whole_floats(schema) <= _MOST_WHOLE_FLOATS
 
 
 def with_whole_floats(schema: dict[str, Any]) -> dict[str, Any]:
@@ -15,23 +20,21 @@ def with_whole_floats(schema: dict[str, Any]) -> dict[str, Any]:
     schema = dict(schema)
     for keyword in ("const", "enum"):
         values = [schema.get(keyword)] if keyword == "const" else schema.get(keyword)
-        if not isinstance(values, list) or not isinstance(schema.get("allOf", []), list):
-            continue
-        if 0 < sum(map(_has_whole_float, values)) <= _MOST_RESPELLED:
+        if isinstance(values, list) and isinstance(schema.get("allOf", []), list) and _count_whole_floats(values):
             del schema[keyword]
             schema["allOf"] = [*schema.get("allOf", []), {"anyOf": [_schema_of(value) for value in values]}]
     return schema
 
 
-def _has_whole_float(value: Any) -> bool:
+def _count_whole_floats(value: Any) -> int:
     if isinstance(value, dict | list):
-        return any(map(_has_whole_float, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, float) and value.is_integer() and abs(value) < _LARGEST_WITH_TENTHS
+        return sum(map(_count_whole_floats, value.values() if isinstance(value, dict) else value))
+    return int(isinstance(value, float) and value.is_integer() and abs(value) < _LARGEST_WITH_TENTHS)
 
 
 def _schema_of(value: Any) -> dict[str, Any]:
     """A schema that only `value` fits."""
-    if not _has_whole_float(value):
+    if not _count_whole_floats(value):
         return {"const": value}
     if isinstance(value, list):
         items = [_schema_of(item) for item in value]

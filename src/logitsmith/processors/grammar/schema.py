@@ -4,10 +4,10 @@ import json
 import math
 import re
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from logitsmith.params.errors import brief
-from logitsmith.processors.grammar.constants import check_readable, exact_json, with_whole_floats
+from logitsmith.processors.grammar.constants import can_respell, check_readable, exact_json, with_whole_floats
 from logitsmith.processors.grammar.optional_runs import check_regex
 from logitsmith.processors.grammar.references import endless_references
 
@@ -26,28 +26,36 @@ _PLAIN_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 _CONTROL_CHARACTER = re.compile(r"(?<!\\)(?:\\\\)*\\u00|\x7f")  # in JSON text
 
 
+class _Rewrites(NamedTuple):
+    """What is decided once, from the whole schema."""
+
+    endless: set[str]  # references that no value fits
+    whole_floats: bool  # whether constants such as 1.0 get that spelling
+
+
 def schema_text(schema: Any) -> str:
     """The schema with its compiler options, as llguidance reads it. Raises ValueError if it cannot be enforced."""
     if not isinstance(schema, dict):
         raise ValueError(f"a schema must be an object, got {brief(schema)}")
-    checked = _checked(schema, endless_references(schema))
+    checked = _checked(schema, _Rewrites(endless_references(schema), can_respell(schema)))
     needs_escapes = _CONTROL_CHARACTER.search(json.dumps(checked, ensure_ascii=False))
     return exact_json(checked | {"x-guidance": _WHITESPACE | ({} if needs_escapes else _PLAIN_ESCAPES)})
 
 
-def _checked(node: Any, endless: set[str]) -> Any:
+def _checked(node: Any, rewrites: _Rewrites) -> Any:
     """A copy of a schema. Unknown keywords are searched too, since a `$ref` may point into them."""
     if isinstance(node, list):
-        return [_checked(item, endless) for item in node]
+        return [_checked(item, rewrites) for item in node]
     if not isinstance(node, dict):
         return node
     if "x-guidance" in node:
         raise ValueError("a schema must not set x-guidance, which could loosen it")
     _check_min_properties(node)
     _check_patterns(node)
-    checked = {key: _checked_value(key, value, endless) for key, value in node.items() if not _is_dropped(key, value)}
-    checked = with_whole_floats(checked)
-    if isinstance(checked.get("$ref"), str) and checked["$ref"] in endless:
+    checked = {key: _checked_value(key, value, rewrites) for key, value in node.items() if not _is_dropped(key, value)}
+    if rewrites.whole_floats:
+        checked = with_whole_floats(checked)
+    if isinstance(checked.get("$ref"), str) and checked["$ref"] in rewrites.endless:
         del checked["$ref"]
         checked["allOf"] = [False]  # not plain `false`, since other references may point into its neighbours
     return checked | _past_whole_number(checked, *_LOWER_BOUNDS, 1) | _past_whole_number(checked, *_UPPER_BOUNDS, -1)
@@ -67,20 +75,20 @@ def _is_dropped(keyword: str, value: Any) -> bool:
     return keyword == "uniqueItems" and value is False
 
 
-def _checked_value(keyword: str, value: Any, endless: set[str]) -> Any:
+def _checked_value(keyword: str, value: Any, rewrites: _Rewrites) -> Any:
     if keyword in _ANNOTATIONS:
         return value
     if keyword in _DATA:
         return _exact(keyword, value)
     if keyword in _NAMED_SCHEMAS and isinstance(value, dict):
-        return {name: _checked(schema, endless) for name, schema in value.items()}
+        return {name: _checked(schema, rewrites) for name, schema in value.items()}
     if keyword in _LOWER_BOUNDS and isinstance(value, int | float):
         return _exact(keyword, max(value, -_LARGEST_EXACT))
     if keyword in _UPPER_BOUNDS and isinstance(value, int | float):
         return _exact(keyword, min(value, _LARGEST_EXACT))
     if keyword == "multipleOf" and type(value) in (int, float) and _digits(value) > _MOST_DIVISOR_DIGITS:
         raise ValueError(f"multipleOf cannot be enforced past {_MOST_DIVISOR_DIGITS} digits, got {brief(value)}")
-    return _checked(value, endless)
+    return _checked(value, rewrites)
 
 
 def _digits(number: float) -> int:

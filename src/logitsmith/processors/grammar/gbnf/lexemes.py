@@ -5,11 +5,12 @@ back. So as two lexemes, `[a-z]+ "s"` could never end. Lexemes start as large as
 past an end are split until none can. A lexeme of one character never can.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 
-from logitsmith.processors.grammar.gbnf.nodes import Kind, Node, derived, joined, reachable, unwrapped
-from logitsmith.processors.grammar.gbnf.overruns import OverrunFinder, TooComplex
+from logitsmith.processors.grammar.gbnf.nodes import Kind, Node, TooComplex, derived, joined, reachable, unwrapped
+from logitsmith.processors.grammar.gbnf.overruns import OverrunFinder
 from logitsmith.processors.grammar.gbnf.simplify import flatten_loops, share_prefixes
 
 
@@ -18,16 +19,19 @@ def with_lexemes(root: Node) -> Node:
     if root in _regular(root):
         return _lexeme(root)
     share_prefixes(root)
-    marked, finder = _with_largest_lexemes(root), OverrunFinder()
-    try:
-        while overrunning := finder.find(marked):
-            for lexeme in overrunning:
-                _split(lexeme)
-            flatten_loops(marked)
-    except TooComplex:
+    for with_stacks in (True, False):
+        with suppress(TooComplex):
+            return _without_overruns(_with_largest_lexemes(root), OverrunFinder(with_stacks))
+    flatten_loops(root)
+    return root
+
+
+def _without_overruns(root: Node, finder: OverrunFinder) -> Node:
+    while overrunning := finder.find(root):
+        for lexeme in overrunning:
+            _split(lexeme)
         flatten_loops(root)
-        return root
-    return marked
+    return root
 
 
 def _regular(root: Node) -> set[Node]:

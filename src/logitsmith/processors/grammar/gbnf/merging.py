@@ -4,24 +4,18 @@ In `node ::= [^<]+ | "<b>" node* "</b>"`, a greedy lexer never reads two texts i
 Splitting such a text into characters would be right too, but the parser's work would grow with the text's length.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from logitsmith.processors.grammar.gbnf.nodes import Kind, Node, Ranges, derived, reachable, unwrapped
+from logitsmith.processors.grammar.gbnf.nodes import Kind, Node, Ranges, Spend, derived, reachable, unwrapped, uses_in
 
 
 class Merging:
-    """`spend` is told of each piece of work, in steps."""
-
-    def __init__(self, root: Node, spend: Callable[[int], None]) -> None:
+    def __init__(self, root: Node, spend: Spend) -> None:
         self._spend = spend
         nodes = reachable(root)
         spend(len(nodes))
         self._nullable = derived(nodes, _nullable_children_needed)
-        self._uses: dict[Node, list[tuple[Node, int]]] = defaultdict(list)  # a node's parents, and its index in each
-        for parent in reachable(root, stop=Kind.LEXEME):
-            for index, child in enumerate(parent.children):
-                self._uses[child].append((parent, index))
+        self._uses = uses_in(root)
 
     def merges(self, lexeme: Node) -> bool:
         """Whether, wherever the lexeme follows itself, the grammar also allows the two texts as one lexeme.

@@ -31,6 +31,14 @@ class Node:
     most: int | None = None
 
 
+Use = tuple[Node, int]  # a node's parent, and its index among that parent's children
+Spend = Callable[[int], None]  # is told of work, in steps, and may raise TooComplex
+
+
+class TooComplex(Exception):
+    """A search of the grammar would take too long."""
+
+
 def joined(kind: Kind, children: Sequence[Node]) -> Node:
     """A sequence or a choice, or just the child if there is only one."""
     return children[0] if len(children) == 1 else Node(kind, list(children))
@@ -52,6 +60,15 @@ def reachable(root: Node, stop: Kind | None = None) -> list[Node]:
                 seen.add(child)
                 found.append(child)
     return found
+
+
+def uses_in(root: Node) -> dict[Node, list[Use]]:
+    """The uses of each node, down to the lexemes."""
+    uses: dict[Node, list[Use]] = {node: [] for node in reachable(root, stop=Kind.LEXEME)}
+    for parent in uses:
+        for index, child in enumerate(() if parent.kind is Kind.LEXEME else parent.children):
+            uses[child].append((parent, index))
+    return uses
 
 
 def derived(nodes: Sequence[Node], needed: Callable[[Node], int]) -> set[Node]:

@@ -252,7 +252,8 @@ def test_a_flag_is_no_id_even_after_a_million_carriage_returns(run_file):
 
 
 def test_null_is_an_empty_cell(run_file):
-    lines = ['{"prompt": "Hi", "max_tokens": null, "logprobs": null, "top_p": null, "messages": null, "id": null}']
+    empty = dict.fromkeys(["max_tokens", "logprobs", "top_p", "messages", "output_ids", "id", "another_column"])
+    lines = [json.dumps({"prompt": "Hi"} | empty)]
     assert run_file(lines, "--max-tokens", "3", "--params", '{"logprobs": 1, "ignore_eos": true}')[0] == 0
     (choice,) = results()[0]["choices"]
     assert (len(choice["token_ids"]), len(choice["logprobs"])) == (3, 3)

@@ -23,8 +23,9 @@ class RequestLine:
     def prompt_and_params(self) -> tuple[dict[str, Any], SamplingParams]:
         from logitsmith.engine.prompts import PROMPT_KEYS
 
-        prompt = {name: value for name, value in self.fields.items() if name in PROMPT_KEYS}
-        sampling = {name: value for name, value in self.fields.items() if name not in (*PROMPT_KEYS, "id")}
+        cells = {name: value for name, value in self.fields.items() if value is not None}
+        prompt = {name: value for name, value in cells.items() if name in PROMPT_KEYS}
+        sampling = {name: value for name, value in cells.items() if name not in (*PROMPT_KEYS, "id")}
         return prompt, SamplingParams(**sampling)
 
 

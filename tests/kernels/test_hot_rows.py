@@ -26,7 +26,7 @@ RULES = [
 @pytest.fixture
 def logits(target):
     if target.backend == "triton":
-        pytest.skip("its rows at these temperatures take the portable path")
+        pytest.skip("it is float32 throughout, and leaves typical_p to the portable path")
     return torch.randn(24, SIZE, generator=torch.Generator().manual_seed(0))
 
 
@@ -34,6 +34,13 @@ def logits(target):
 @pytest.mark.parametrize("rule", RULES, ids=str)
 def test_no_row_differs_from_the_reference_even_at_a_near_tie(target, logits, rule, temperature):
     request = Request(SamplingParams(temperature=temperature, **rule))
+    kept = target.probabilities(logits, [request] * len(logits)) > 0
+    np.testing.assert_array_equal(kept, [request.expect(row).final.support for row in logits])
+
+
+@pytest.mark.parametrize(("spread", "temperature"), [(1e-6, 1), (1e-4, 1), (1e-3, 100)])
+def test_logits_that_lie_close_together_are_as_hot(target, logits, spread, temperature):
+    request, logits = Request(SamplingParams(temperature=temperature, typical_p=0.1)), logits * spread
     kept = target.probabilities(logits, [request] * len(logits)) > 0
     np.testing.assert_array_equal(kept, [request.expect(row).final.support for row in logits])
 

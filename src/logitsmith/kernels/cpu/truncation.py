@@ -110,11 +110,16 @@ def _top_p(row: Row, share: float, temperature: float) -> None:
 @spliced
 def _typical(row: Row, share: float, temperature: float) -> None:
     total, depth = _total_and_depth(row, temperature)
+    # Logits that lie close together have weights near 1 at any temperature.
+    is_flat = temperature <= HOT and 0 < depth < 1 / HOT and total > 4
+    if is_flat:
+        total, mean = weight_and_mean(row, temperature)
+        depth = -mean / temperature
     # A token's surprise is as far from the entropy as its logit is from the mean logit.
     mean, step = -depth * temperature, _BAND * temperature
     centre = max(peak_of(row) + mean, -LARGEST)
     cut = cut_at_weight(row, centre, scale_of(temperature), share * total, total, -step / 8, step)
-    if temperature > HOT:
+    if temperature > HOT or is_flat:
         keep_weight(row, mean, cut.key, share * total, temperature)
     else:
         keep(row, centre, Cut(cut.key, ALL_TIES))

@@ -53,6 +53,31 @@ def random_markup(chance):
     return {"root": ("choice", (expression(chance.randint(1, 3)),)), "node": ("choice", (run(), nested))}
 
 
+def random_language(chance):
+    """Rules that mostly open with a text and share their words and gaps, so that it matters where a rule was used."""
+    letters = chance.sample(LETTERS, chance.randint(4, 7))
+    names, words = ["root", "one", "two", "three"][: chance.randint(2, 4)], ["word", "gap"]
+
+    def text():
+        return "text", "".join(chance.choices(letters, k=chance.choice([1, 1, 1, 2, 3])))
+
+    def word():
+        run = "repeat", ("class", "".join(chance.sample(letters, 2)), False), *chance.choice(REPEATS)
+        return chance.choice([run, ("sequence", (text(), run)), ("choice", (text(), text(), ("text", "")))])
+
+    def item(depth):
+        if depth and chance.random() < 0.2:
+            return "repeat", sequence(depth - 1), *chance.choice(REPEATS)
+        return chance.choice([text(), ("rule", chance.choice(words)), ("rule", chance.choice(names))])
+
+    def sequence(depth):
+        opening = [text()] if chance.random() < 0.6 else []
+        return "sequence", (*opening, *(item(depth) for _ in range(chance.randint(1, 3))))
+
+    rules = {name: ("choice", (*(sequence(1) for _ in range(chance.randint(1, 2))), item(0))) for name in names}
+    return rules | {name: ("choice", (word(),)) for name in words}
+
+
 def gbnf_of(grammar):
     return "".join(f"{name} ::= {_spelled(expression)[1:-1]}\n" for name, expression in grammar.items())
 

@@ -9,7 +9,7 @@ import torch
 
 from logitsmith import ByteTokenizer, InvalidRequest, Sampler, SamplingParams
 from logitsmith.processors.grammar.gbnf import lark_of, overruns
-from tests.processors.gbnf_reference import LETTERS, Recogniser, gbnf_of, random_grammar, random_markup
+from tests.processors.gbnf_reference import LETTERS, Recogniser, gbnf_of, random_grammar, random_language, random_markup
 from tests.processors.test_grammar_sources import accepts
 from tests.processors.toy import Toy
 
@@ -71,9 +71,9 @@ def check_random_grammar(sampler, make_grammar, seed):
             tokens.append(chance.choice(sorted(allowed - {0})))
 
 
-@pytest.mark.parametrize("make_grammar", [random_grammar, random_markup])
+@pytest.mark.parametrize("make_grammar", [random_grammar, random_language, random_markup])
 def test_random_grammars(sampler, make_grammar):
-    for seed in range(100 * EFFORT):
+    for seed in range(70 * EFFORT):
         check_random_grammar(sampler, make_grammar, seed)
 
 
@@ -150,6 +150,23 @@ list   ::= "[" gap (root ("," gap root)*)? "]"
 quoted ::= "\"" ([^"\\] | "\\" .)* "\""
 number ::= "-"? [0-9]+ ("." [0-9]+)?
 """
+# As llama.cpp writes an object with optional properties: each rule ends in the next.
+OPTIONAL = 'root ::= "{" (' + " | ".join(f"pair{n} rest{n}" for n in range(20)) + ')? "}"\ngap ::= " "?\nrest19 ::= ""\n'
+OPTIONAL += "".join(f'pair{n} ::= "key{n}:" gap {"value" if n % 3 else "quoted gap"}\n' for n in range(20))
+OPTIONAL += "".join(f'rest{n} ::= ("," gap pair{n + 1})? rest{n + 1}\n' for n in range(19))
+ARITHMETIC = r"""
+root ::= (sum "=" gap atom "\n")+
+sum  ::= atom ([-+] atom)*
+atom ::= "'" [^']* "'" gap | [0-9]+ gap | "(" gap sum ")" gap
+gap  ::= [ \n]*
+"""
+STATEMENTS = r"""
+root  ::= ("int" gap name "=" value ";" | name "(" value ")" ";" | "if" "(" value ")" "{" root "}" | note)*
+value ::= name | [0-9]+ | name "(" value ")" | "(" gap value gap ")"
+name  ::= [a-z_] [a-z_0-9]*
+note  ::= "//" [^\n]* "\n" | "/*" ([^*] | "*" [^/])* "*/"
+gap   ::= [ \n]+
+"""
 
 
 @pytest.mark.parametrize(
@@ -161,7 +178,11 @@ number ::= "-"? [0-9]+ ("." [0-9]+)?
         'root ::= "[" gap value ("," gap "\\"name\\"" gap value)? "]"\ngap ::= " "?' + DATA.replace("root", "value"),
         'root ::= node*\nnode ::= [^<]+ | "<b>" node* "</b>"',
         'root ::= [^() ]+ | "(" (root " "*)* ")"',
+        OPTIONAL + DATA.replace("root", "value"),
+        ARITHMETIC,
+        STATEMENTS,
     ],
+    ids=lambda gbnf: ascii(gbnf[-40:]),
 )
 def test_free_text_in_an_ordinary_grammar_is_left_to_the_lexer(gbnf):
     """The parser would take a hundred times as long for it. In Lark, only a lexeme's name is in capitals."""

@@ -19,15 +19,16 @@ def with_lexemes(root: Node) -> Node:
     if root in _regular(root):
         return _lexeme(root)
     share_prefixes(root)
+    finder = OverrunFinder()
     for with_stacks in (True, False):
         with suppress(TooComplex):
-            return _without_overruns(_with_largest_lexemes(root), OverrunFinder(with_stacks))
+            return _without_overruns(_with_largest_lexemes(root), finder, with_stacks)
     flatten_loops(root)
     return root
 
 
-def _without_overruns(root: Node, finder: OverrunFinder) -> Node:
-    while overrunning := finder.find(root):
+def _without_overruns(root: Node, finder: OverrunFinder, with_stacks: bool) -> Node:
+    while overrunning := finder.find(root, with_stacks):
         for lexeme in overrunning:
             _split(lexeme)
         flatten_loops(root)

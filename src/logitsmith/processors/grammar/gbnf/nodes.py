@@ -36,7 +36,7 @@ Spend = Callable[[int], None]  # is told of work, in steps, and may raise TooCom
 
 
 class TooComplex(Exception):
-    """A search of the grammar would take too long."""
+    """A search of the grammar would take too long. The grammar is then served in a slower form, not refused."""
 
 
 def joined(kind: Kind, children: Sequence[Node]) -> Node:

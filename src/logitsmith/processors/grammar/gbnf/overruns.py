@@ -8,21 +8,24 @@ from logitsmith.processors.grammar.gbnf.merging import Merging
 from logitsmith.processors.grammar.gbnf.nodes import Node, TooComplex
 from logitsmith.processors.grammar.gbnf.parser_model import ParserModel, Row, Thread
 
-_MOST_STEPS = 500_000  # about a second
+_MOST_STEPS = 1_000_000  # two or three seconds, which is well within the deadline for compiling
 
 
 class OverrunFinder:
     """Goes through every row of lexemes that the parser can expect, and every way in which the lexer can end one.
 
-    Without `with_stacks`, a rule is taken to return to all of its uses at once. That finds overruns that cannot happen,
-    but takes fewer steps for an ambiguous grammar. Steps are counted over all of one finder's searches.
+    Steps are counted over all of one finder's searches.
     """
 
-    def __init__(self, with_stacks: bool) -> None:
-        self._with_stacks, self._steps = with_stacks, 0
+    def __init__(self) -> None:
+        self._steps = 0
         self._lexer = LexerModel(self._spend)
 
-    def find(self, root: Node) -> set[Node]:
+    def find(self, root: Node, with_stacks: bool) -> set[Node]:
+        """Without stacks, a rule is taken to return to all of its uses at once.
+
+        That finds overruns that cannot happen, but it copes with an ambiguous grammar, whose stacks are too many.
+        """
         parser = ParserModel(root, self._lexer.is_nullable, self._spend)
         merges = cache(Merging(root, self._spend).merges)
         rows: list[Row] = []
@@ -44,7 +47,7 @@ class OverrunFinder:
                 following = following - ended
             return reduce(or_, map(self._lexer.first_bytes, following), 0)
 
-        for threads in parser.openings(() if self._with_stacks else None):
+        for threads in parser.openings(() if with_stacks else None):
             followers(threads)
         overrunning = set()
         for row in rows:

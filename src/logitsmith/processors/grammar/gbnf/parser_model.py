@@ -7,7 +7,7 @@ from typing import NamedTuple
 from logitsmith.processors.grammar.gbnf.nodes import Kind, Node, Spend, TooComplex, Use, uses_in
 
 _MOST_DEPTH = 16
-_MOST_STACKS = 8  # more than this at one point of a text are a sign of ambiguity, in which their number soon explodes
+_MOST_STACKS = 3  # more than this at one point of a text are a sign of ambiguity, in which their number soon explodes
 
 # For each shared node that was entered, the use after which the parser goes on; innermost last. A tail call adds none.
 # The outer uses that all threads have in common are left out, which keeps the number of rows finite. None stands for

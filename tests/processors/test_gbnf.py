@@ -104,10 +104,13 @@ NESTED = ' | "(" root ")"'
         ("root ::= word word\nword ::= [a-z]+" + NESTED, "ab", "a"),
         ('root ::= ("<" word | word ">" | word "-" word)*\nword ::= [a-z]+' + NESTED, "<ab>", "<a>"),
         (r'root ::= [a\-c]+ "\-"', "a-c-", "b-"),
+        ('root ::= "a" "bc" | "abc" | "é" [é] | "éé"', "abc", "ab"),
+        ('root ::= "a" ("bc" | "bd") | "ab" ("c" | "d") | "a" ("bc" [x]+) | "abc" [x]+', "abcx", "abdx"),
         ('root ::= "a"{2}{2} "b"+?', "aaaa", "aa"),
         ('root ::= "a" [] [^] [z-ab]', "ab", "az"),
         (r"root ::= [^\uD800-\uDFFF] [\x00-\U00FFFFFF]", "a😀", "a"),
         ("root ::= " + '("a" ' * 200 + ")?" * 200, "a" * 200, "a" * 201),
+        ("root ::= r0\nr999 ::=\n" + "".join(f"r{n} ::= [ab] r{n + 1}\n" for n in range(999)), "a" * 999, "a" * 998),
         ("root ::= [a-z] root | [.]", "a" * 5000 + ".", "a" * 5000),
         ('root ::= item ("," root)?\nitem ::= "x"' + NESTED, "x," * 3000 + "(x)", "x,"),
         ("root ::= node*\nnode ::= [^()]+" + NESTED, "tea " * 1500 + "(is) hot", "(tea"),
@@ -151,7 +154,9 @@ quoted ::= "\"" ([^"\\] | "\\" .)* "\""
 number ::= "-"? [0-9]+ ("." [0-9]+)?
 """
 # As llama.cpp writes an object with optional properties: each rule ends in the next.
-OPTIONAL = 'root ::= "{" (' + " | ".join(f"pair{n} rest{n}" for n in range(20)) + ')? "}"\ngap ::= " "?\nrest19 ::= ""\n'
+OPTIONAL = (
+    'root ::= "{" (' + " | ".join(f"pair{n} rest{n}" for n in range(20)) + ')? "}"\ngap ::= " "?\nrest19 ::= ""\n'
+)
 OPTIONAL += "".join(f'pair{n} ::= "key{n}:" gap {"value" if n % 3 else "quoted gap"}\n' for n in range(20))
 OPTIONAL += "".join(f'rest{n} ::= ("," gap pair{n + 1})? rest{n + 1}\n' for n in range(19))
 ARITHMETIC = r"""

@@ -4,6 +4,8 @@ import json
 
 from logitsmith.processors.grammar.gbnf.nodes import Kind, Node, Ranges
 
+_MOST_TAIL_DEPTH = 32
+
 
 def write_lark(root: Node) -> str:
     writer = _Writer()
@@ -12,8 +14,12 @@ def write_lark(root: Node) -> str:
         words = [writer.word(child, in_lexeme) for child in node.children]
         if node.kind is Kind.REPEAT:
             lines.append(f"{name}: ({words[0]}){_counts(node)}")
+        elif node.kind is Kind.CHOICE:
+            lines.append(f"{name}: " + " | ".join(words))
         else:
-            lines.append(f"{name}: " + (" | " if node.kind is Kind.CHOICE else " ").join(words))
+            # In a lexeme llguidance joins neighbouring texts, but for the last item. It panics on alternatives that
+            # differ only in how they are joined, as `"a" "bc" | "abc"` do. An empty last item makes them the same.
+            lines.append(f"{name}: " + " ".join([*words, '""'] if in_lexeme and _has_short_tail(node) else words))
     return "\n".join(lines)
 
 
@@ -39,6 +45,15 @@ class _Writer:
             name = self._names[node, in_lexeme] = f"{'R' if in_lexeme else 'r'}{len(self.named)}"
             self.named.append((name, node, in_lexeme))
         return self._names[node, in_lexeme]
+
+
+def _has_short_tail(node: Node) -> bool:
+    """Joining copies the last item. In a long chain of rules that each end in the next, that takes quadratic time."""
+    for _ in range(_MOST_TAIL_DEPTH):
+        if not node.children or node.kind is Kind.REPEAT or (node.kind is Kind.CHOICE and len(node.children) > 1):
+            return True
+        node = node.children[-1]
+    return False
 
 
 def _counts(repeat: Node) -> str:

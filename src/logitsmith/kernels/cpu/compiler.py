@@ -89,6 +89,7 @@ def entry_point(decorator: Any, signature: Any, function: Any, *, notice: str | 
 
     Those decorators have no way to take a cache of ours, so their few steps are spelled out here.
     """
+    compiled: Any
     with event.install_listener("numba:run_pass", _Notice(notice)):
         if decorator is numba.cfunc:
             compiled = CFunc(function, (signature.args, signature.return_type), locals={}, options=dict(_OPTIONS))

@@ -135,7 +135,6 @@ def test_499_optional_properties_are_served(toy):
     ("language", "reason"),
     [
         (optional(700), "too many of its parts could come next"),
-        ({"json": {"type": "string", "pattern": "(a?|b)" * 1001}}, "optional items in a row"),
         ({"json": {"properties": optional(700)["json"]["properties"]}}, "too many of its parts could come next"),
         ({"json": {"type": "object", "properties": {"a": optional(700)["json"]}, "required": ["a"]}}, "too many"),
         ({"grammar": 'start: /[a-z]/ "ab" loop\nloop: loop "y"'}, "no text fits it"),

@@ -12,7 +12,6 @@ MAX_MARKERS = 64  # DRY sequence breakers, thinking markers
 MAX_PHRASE_LENGTH = 1024  # characters or tokens in one stop string, bad word, phrase or marker
 
 MAX_GRAMMAR_BYTES = 256 * 1024  # a schema, regex, list of choices or grammar
-MAX_OPTIONAL_RUN = 1000  # optional items in a row, in a schema's pattern
 MAX_CUSTOM_BYTES = 4 * 1024 * 1024  # each of `processors` and `extra_args`, as JSON
 MAX_JSON_DEPTH = 64
 MAX_REQ_ID_LENGTH = 256  # characters in the key of a request's telemetry

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from logitsmith.params.errors import brief
 from logitsmith.processors.grammar.constants import can_respell, check_readable, exact_json, with_whole_floats
-from logitsmith.processors.grammar.optional_runs import check_regex
 from logitsmith.processors.grammar.references import endless_references
 
 _DATA = {"const", "enum"}
@@ -51,7 +50,6 @@ def _checked(node: Any, rewrites: _Rewrites) -> Any:
     if "x-guidance" in node:
         raise ValueError("a schema must not set x-guidance, which could loosen it")
     _check_min_properties(node)
-    _check_patterns(node)
     checked = {key: _checked_value(key, value, rewrites) for key, value in node.items() if not _is_dropped(key, value)}
     if rewrites.whole_floats:
         checked = with_whole_floats(checked)
@@ -104,13 +102,6 @@ def _exact(keyword: str, data: Any) -> Any:
     for item in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
         _exact(keyword, item)
     return data
-
-
-def _check_patterns(schema: dict[str, Any]) -> None:
-    keys = schema.get("patternProperties")
-    for pattern in (schema.get("pattern"), *(keys if isinstance(keys, dict) else ())):
-        if isinstance(pattern, str):
-            check_regex(pattern)
 
 
 def _check_min_properties(schema: dict[str, Any]) -> None:

@@ -142,3 +142,41 @@ def test_a_tokenizer_that_hides_its_bytes_is_refused_by_name_wherever_they_are_n
 def test_what_is_no_tokenizer_is_refused_at_once(given):
     with pytest.raises(ValueError, match=f"cannot read the tokenizer {type(given).__name__}: it is no tokenizer"):
         Sampler(4, tokenizer=given)
+
+
+def test_a_tokenizers_own_padding_and_truncation_do_not_change_a_bad_word():
+    tokenizer = Tokenizer(models.BPE({"a": 0, "b": 1, "c": 2, "d": 3}, []))
+    tokenizer.enable_truncation(2)
+    tokenizer.enable_padding(length=2, pad_id=3)
+    sampler = Sampler(4, tokenizer=tokenizer)
+    sampler.add(0, SamplingParams(bad_words=["a", "bbc"]), output_ids=[1, 1])
+    assert sampler.process(torch.zeros(1, 4), [0]).logits[0].isneginf().tolist() == [True, False, True, False]
+    assert tokenizer.encode("a").ids == [0, 3]
+
+
+def test_the_end_of_a_word_is_a_space_in_a_byte_level_vocabulary():
+    tokenizer = Tokenizer(models.BPE({"Ã": 0, "©</w>": 1}, [], end_of_word_suffix="</w>"))
+    tokenizer.decoder = decoders.ByteLevel()
+    assert b"".join(Vocabulary(2, tokenizer=tokenizer).token_bytes).decode() == "é "
+
+
+def test_a_tokenizer_that_drops_parts_of_characters_has_no_id_masked():
+    class Dropping(kinds.LossyPieces):
+        def _decode(self, token_ids, **_):
+            return self.model.decode([token - self.shift for token in token_ids], errors="ignore")
+
+    sampler = Sampler(kinds.SMALL, tokenizer=Dropping(shift=3))
+    assert masked(sampler) == {0, 1, 2}
+    with pytest.raises(InvalidRequest, match="cannot read the tokenizer Dropping: its tokens for 'naïve"):
+        sampler.add(0, SamplingParams(banned_phrases="a"))
+
+
+def test_a_tokenizer_that_cannot_encode_is_refused_only_where_that_is_needed():
+    words = ["a", " b"]
+    tokenizer = SimpleNamespace(
+        get_vocab=lambda: {"a": 0, " b": 1}, decode=lambda tokens, **_: "".join(words[token] for token in tokens)
+    )
+    sampler = Sampler(3, tokenizer=tokenizer)
+    assert (masked(sampler), sampler.vocabulary.token_bytes) == ({2}, [b"a", b" b", b""])
+    with pytest.raises(InvalidRequest, match="cannot read the tokenizer SimpleNamespace: it has no `encode`"):
+        sampler.add(0, SamplingParams(bad_words="a"))

@@ -1,5 +1,6 @@
 """A tokenizer of the tokenizers library, bare or inside transformers' wrapper."""
 
+import copy
 import json
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -31,6 +32,19 @@ class FastReader(Reader):
     def spell(self, token: int) -> bytes:
         return self._spell_piece(self._backend.id_to_token(token), token)
 
+    def encode(self, text: str) -> list[int]:
+        # A tokenizer.json may ask for padding and truncation, which only transformers' wrapper turns off.
+        if self.tokenizer is self._backend and (self._backend.padding or self._backend.truncation):
+            return list(self._plain_backend.encode(text, add_special_tokens=False).ids)
+        return super().encode(text)
+
+    @cached_property
+    def _plain_backend(self) -> Any:
+        backend = copy.deepcopy(self._backend)
+        backend.no_padding()
+        backend.no_truncation()
+        return backend
+
     def has_prefix_space(self, token_bytes: Sequence[bytes]) -> bool:
         if self._backend.decoder is None:
             return "Metaspace" in self._encoding and self._starts_texts_with_a_space()
@@ -52,7 +66,12 @@ class FastReader(Reader):
         decoder = self._backend.decoder
         steps = self._encoding if decoder is None else self._decoding
         if "ByteLevel" in steps:
-            return lambda piece, token: piece.encode() if token in self._added else pieces.byte_level(piece)
+            word_end = getattr(self._backend.model, "end_of_word_suffix", None)  # stands for a space, as in CLIP
+            return lambda piece, token: (
+                piece.encode()
+                if token in self._added
+                else pieces.byte_level(piece.replace(word_end, " ") if word_end else piece)
+            )
         has_bytes = "ByteFallback" in steps or getattr(self._backend.model, "byte_fallback", False)
         # Decoders treat the first and last tokens specially, so each piece is decoded between two others.
         after = "" if decoder is None else decoder.decode(["a", "a"])[1:]

@@ -60,6 +60,8 @@ class Reader:
 
     def encode(self, text: str) -> list[int]:
         """The tokens of a whole text, with no BOS or EOS added. A special token's text gives that token."""
+        if not hasattr(self.tokenizer, "encode"):
+            raise unreadable(self.tokenizer, "it has no `encode`")
         encoded = self.tokenizer.encode(text, add_special_tokens=False)
         return list(getattr(encoded, "ids", encoded))
 

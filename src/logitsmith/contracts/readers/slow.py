@@ -3,7 +3,7 @@
 Such a wrapper may renumber or rewrite what it wraps, so each reading is tried on sample texts before it is trusted.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -36,7 +36,7 @@ class _SlowReader(Reader):
         return None
 
     def _encoded(self, text: str) -> list[int]:
-        """Empty if a small vocabulary has no token for some of the text, and no unknown token either."""
+        """Empty if there is no `encode`, or a small vocabulary has no token at all for some of the text."""
         with suppress(LookupError, ValueError):
             return self.encode(text)
         return []
@@ -52,13 +52,18 @@ class _SlowReader(Reader):
         """Each id's piece. It is None for one that `get_vocab` leaves out, as when several read as U+FFFD."""
         listed = {token: piece for piece, token in self.tokenizer.get_vocab().items()}
         listed |= {token: str(added) for token, added in self._added.items()}
-        count = max(max(listed, default=0), len(self.tokenizer) if hasattr(self.tokenizer, "__len__") else 0)
-        return listed | {token: None for token in range(count) if token not in listed and self._decodes(token)}
+        count = max(max(listed, default=0), len(self.tokenizer) if isinstance(self.tokenizer, Sized) else 0)
+        texts = {token: self._text_if_any(token) for token in range(count) if token not in listed}
+        no_token = {None, "", str(getattr(self.tokenizer, "unk_token", ""))}
+        # An id that has no text is a gap, unless `encode` gives such ids: then decoding drops parts of characters.
+        if texts and any(texts.get(token) == "" for sample in _SAMPLES for token in self._encoded(sample)):
+            no_token.remove("")
+        return listed | {token: None for token, text in texts.items() if text not in no_token}
 
-    def _decodes(self, token: int) -> bool:
+    def _text_if_any(self, token: int) -> str | None:
         with suppress(Exception):  # tokenizers share no way to say that they lack an id
-            return self._exact_text([token]) not in ("", str(getattr(self.tokenizer, "unk_token", "")))
-        return False
+            return self._exact_text([token])
+        return None
 
 
 class TiktokenWrapperReader(_SlowReader):
@@ -120,7 +125,7 @@ class DecodingReader(_SlowReader):
         # Half a character is replaced or dropped by decoding, so it can only come from the piece.
         data = pieces.byte_level(piece or "")
         if not _is_utf8(data) and text in (data.decode(errors="replace"), data.decode(errors="ignore")):
-            return bytes(piece.encode()) if self.encode(piece) == [token] else data  # the first is an added token
+            return bytes(piece.encode()) if self._encoded(piece) == [token] else data  # the first is an added token
         if _REPLACEMENT in text and data != text.encode():
             raise ValueError(f"token {token} is part of a character, and it does not say which part")
         return text.encode()

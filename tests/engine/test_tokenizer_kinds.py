@@ -60,6 +60,7 @@ def test_a_rendered_template_as_a_text_prompt_has_one_bos(request, model):
     assert as_text.prompt_token_ids == as_chat.prompt_token_ids
     assert as_text.prompt_token_ids.count(BOS) == plain.prompt_token_ids.count(BOS) == 1
     assert llm.generate([BOS, BOS], params)[0].prompt_token_ids == [BOS, BOS]
+    assert llm.generate("<s><s>", params)[0].prompt_token_ids == [BOS, BOS]
 
 
 def test_a_text_that_tiktoken_gives_up_on_is_refused(mistral):

@@ -36,8 +36,8 @@ class PromptEncoder:
         self._is_mistral = isinstance(reader_of(vocabulary), MistralReader)
         self._has_prefix_space = has_prefix_space(vocabulary)
         # The token that the tokenizer puts before a text, if any. Its `bos_token_id` may be another, or go unused.
-        first = self._ids("prompt", "a", special=True)[:1]
-        self._bos = first[0] if first and first != self._ids("prompt", "a", special=False)[:1] else None
+        first, bare = (self._tokenizer.encode("a", add_special_tokens=special)[:1] for special in (True, False))
+        self._bos = first[0] if first and first != bare else None
 
     def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> tuple[list[int], list[int]]:
         """The prompt's ids, and the output ids to continue from. Only plain text gets the tokenizer's BOS and such."""
@@ -76,8 +76,7 @@ class PromptEncoder:
 
     def _tokenize(self, field: str, text: str, special: bool) -> list[int]:
         self._check_text(field, text)
-        ids = self._ids(field, text, special) if text else []
-        return ids[1:] if special and ids[:2] == [self._bos, self._bos] else ids
+        return self._ids(field, text, special) if text else []
 
     def _check_text(self, field: str, text: str) -> None:
         try:
@@ -103,9 +102,10 @@ class PromptEncoder:
             # Mistral's tokenizers read a control token's text as plain text, which is wrong for a rendered template.
             if self._is_mistral and text.startswith(self._tokenizer.bos_token):
                 return reader_of(self._vocabulary).encode(text)
-            return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
+            ids = list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
         except ValueError as error:  # as from tiktoken's regex, on a very long run of spaces
             raise InvalidRequest(f"{field}: the tokenizer refused it: {brief(str(error))}", field) from None
+        return ids[1:] if special and ids[:2] == [self._bos, self._bos] else ids
 
     def _checked_ids(self, field: str, ids: Any) -> list[int]:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids

@@ -22,6 +22,7 @@ FIELDS = {"processors": NESTED, "extra_args": {"y": NESTED["x"]}, "structured_ou
         ("dry_sequence_breakers", '["\\n", ":"]', ("\n", ":")),
         ("dry_sequence_breakers", '["\n", ":"]', ("\n", ":")),
         ("dry_sequence_breakers", '"\\n", ":", "\\""', ("\n", ":", '"')),
+        ("dry_sequence_breakers", '["\t", "\r\n"]', ("\t", "\r\n")),
         ("dry_sequence_breakers", '"', ('"',)),
         ("dry_sequence_breakers", '"a"', ('"a"',)),
         ("dry_sequence_breakers", " [ ]", ()),

@@ -12,6 +12,7 @@ from logitsmith.params.bulk import Items
 from logitsmith.params.frozen import FrozenDict, frozen
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
+_ESCAPES = str.maketrans({"\n": "\\n", "\r": "\\r", "\t": "\\t"})
 
 
 def _not_text_or_flag(value: Any) -> Any:
@@ -38,7 +39,7 @@ def _either_form(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 def _as_json_list(value: Any) -> list[Any] | None:
     if isinstance(value, str) and len(value) <= limits.MAX_CUSTOM_BYTES and value.lstrip().startswith("["):
-        for text in dict.fromkeys([value, value.replace("\n", "\\n")]):  # a shell or Python may have unescaped it
+        for text in dict.fromkeys([value, value.translate(_ESCAPES)]):  # a shell or Python may have unescaped it
             with suppress(ValueError):
                 return list(parse_json(text))
     return None

@@ -23,3 +23,10 @@ def test_only_eos_follows_a_stop_token_until_it_is_taken_back():
 def test_an_images_placeholders_are_left_out_of_the_prompt():
     (left,) = tokens_left(SamplingParams(processors={"checksum": {}}), [5, VOCAB, VOCAB + 1000, 6], [])
     assert left == list(range(residue([5, 6], []), EOS, 5))
+
+
+def test_a_stop_token_with_no_eos_to_follow_it_is_warned_of(caplog):
+    LogitsAdapter(SamplingParams(stop_token_ids=[2]), torch.tensor([[1]]), eos_token_ids=EOS)
+    assert not caplog.text
+    LogitsAdapter(SamplingParams(stop_token_ids=[2]), torch.tensor([[1]]))
+    assert "stop_token_ids cannot end a row" in caplog.text

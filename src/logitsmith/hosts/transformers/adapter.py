@@ -48,6 +48,8 @@ class LogitsAdapter(LogitsProcessor):
         self._prompts = unpadded(input_ids, attention_mask)
         self._params = for_each_prompt(sampling_params, len(input_ids))
         self._eos = eos_tuple(getattr(tokenizer, "eos_token_id", None) if eos_token_ids is None else eos_token_ids)
+        if not self._eos and any(params.stop_token_ids for params in self._params):
+            logger.warning("stop_token_ids cannot end a row: this LogitsAdapter was given no EOS token to end it with")
         registry = Registry(processors)
         for params in self._params:
             if names := changed_fields(params, _LEFT_TO_GENERATE):

@@ -180,3 +180,12 @@ def test_a_tokenizer_that_cannot_encode_is_refused_only_where_that_is_needed():
     assert (masked(sampler), sampler.vocabulary.token_bytes) == ({2}, [b"a", b" b", b""])
     with pytest.raises(InvalidRequest, match="cannot read the tokenizer SimpleNamespace: it has no `encode`"):
         sampler.add(0, SamplingParams(bad_words="a"))
+
+
+def test_a_bad_word_is_banned_with_no_space_before_it_where_a_newline_is_a_space():
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in ("<unk>", "▁", ".", "▁0", "▁0.")], unk_id=0))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    tokenizer.decoder = decoders.Metaspace()
+    sampler = Sampler(5, tokenizer=tokenizer)
+    sampler.add(0, SamplingParams(bad_words="."))
+    assert sampler.process(torch.zeros(1, 5), [0]).logits[0].isneginf().tolist() == [False, False, True, False, False]

@@ -13,7 +13,8 @@ from logitsmith.contracts.readers import Reader, reader_for, unreadable
 from logitsmith.contracts.tokenizers import ByteTokenizer
 from logitsmith.params.errors import brief, first_line
 
-_LEADS = ("\n", "0")  # texts that seldom share a token with what follows them
+# Texts that seldom share a token with what follows them. T5 reads a newline as a space, and has tokens such as "0.".
+_LEADS = ("\n", "0", "🦜")
 _Derived = TypeVar("_Derived")
 
 EosIds = Iterable[int] | int | None  # the forms of `eos_token_id` in a transformers config

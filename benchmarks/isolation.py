@@ -1,6 +1,6 @@
 """A steady stream beside each heavy client, and beside all at once: no request may stall or starve another.
 
-python -m benchmarks.isolation [--clients stop_ids,unread,all] [--seconds 10]
+python -m benchmarks.isolation [--clients stop_ids,unread,stop_ids+unread,all] [--seconds 10]
 
 The model is tiny, with SmolLM2's vocabulary, so that the times are the server's and not the model's. The steady client
 sends one short streamed request after another: plain, with `no_repeat_ngram_size`, and with DRY. Its gaps include each
@@ -10,6 +10,7 @@ wait for a first token. The server runs under a cap of 4 GB. Linux only; the exi
 import itertools
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -76,19 +77,30 @@ def save_tiny_model(folder: str) -> None:
 
 
 def resident_bytes(pid: int) -> int:
-    """Of a process and all its descendants."""
-    total = 0
-    with suppress(OSError):  # a process or a thread has just ended
-        total += int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize()
+    """The server's RSS, and the PSS of its descendants: those are forks of one another, and share most pages."""
+    own = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize()
+    return own + sum(map(proportional_bytes, descendants(pid)))
+
+
+def descendants(pid: int) -> list[int]:
+    children: list[int] = []
+    with suppress(OSError):  # the process has just ended
         for thread in Path(f"/proc/{pid}/task").iterdir():
             with suppress(OSError):
-                total += sum(resident_bytes(int(child)) for child in (thread / "children").read_text().split())
-    return total
+                children += map(int, (thread / "children").read_text().split())
+    return children + [each for child in children for each in descendants(child)]
+
+
+def proportional_bytes(pid: int) -> int:
+    with suppress(OSError):
+        if found := re.search(r"^Pss: +(\d+) kB", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.MULTILINE):
+            return int(found[1]) * 1024
+    return 0
 
 
 def watch_memory(pid: int, measured: Measured, done: threading.Event) -> None:
     """The kernel caps each process alone, so this ends the server if their sum passes the cap."""
-    while not done.wait(0.1):
+    while not done.wait(0.25):
         measured.peak = max(measured.peak, resident_bytes(pid))
         if measured.peak > CAP:
             os.kill(pid, signal.SIGKILL)
@@ -138,8 +150,8 @@ def run(client: Client, chosen: list[str], seconds: float) -> bool:
     idle = resident_bytes(client.pid) / MIB
     bound, rows, passed = idle + sum(BOUND.values()), [], True
     for name in chosen:
-        names = {"none": [], "all": list(CLIENTS)}.get(name, [name])
-        measured, outcomes = measure(client, names, seconds * LONGER.get(name, 1))
+        names = {"none": [], "all": list(CLIENTS)}.get(name, name.split("+"))
+        measured, outcomes = measure(client, names, seconds * max(LONGER.get(each, 1) for each in name.split("+")))
         met = measured.gap < LONGEST_GAP and not measured.refusals and measured.peak / MIB <= bound
         passed &= met
         figures = [f"{measured.gap:.3f}", f"{measured.tokens:,}", str(measured.refusals), f"{measured.peak / MIB:,.0f}"]
@@ -157,7 +169,7 @@ def main() -> None:
     parser.add_argument("--clients", default=",".join(["none", *CLIENTS, "all"]), help="default: each, and then all")
     args = parser.parse_args()
     chosen = args.clients.split(",")
-    if unknown := set(chosen) - {"none", "all", *CLIENTS}:
+    if unknown := {each for name in set(chosen) - {"none", "all"} for each in name.split("+")} - set(CLIENTS):
         parser.error(f"--clients: there is no client named {min(unknown)!r}")
     with tempfile.TemporaryDirectory() as folder:
         save_tiny_model(folder)

@@ -32,6 +32,8 @@ class Parser:
         self.was_slow = False  # whether its last mask took more than its share of the budget
         self._is_rebuilding = False  # whether the job under way repeats work that was lost with a process
         self._mask: bytes | None = grammar.first_mask  # after `_text`: empty if that does not fit, None if unknown
+        self._received = b""  # the mask of the runner's last reply
+        self._converted: tuple[bytes, bitmask.Mask] | None = None  # the last mask, and what `allowed` made of it
         self._error = ""  # the matcher's, after `_text`
         self._failure: str | None = None  # a limit that it has passed, for good
 
@@ -65,11 +67,14 @@ class Parser:
             raise ValueError(f"the grammar cannot go on: {self._failure or self._error}")
         if not self._mask:
             raise ValueError(f"the grammar does not allow token {self._text[self._held]}")
+        if self._converted and self._converted[0] is self._mask and not self._rest:
+            return self._converted[1]
         raw = np.frombuffer(self._mask, np.int32)
         may_end = bitmask.allows(raw, grammar.size)
         if not self._rest:
             mask = raw[: len(grammar.no_endings)] & grammar.no_endings
-            return mask | grammar.only_endings if may_end else mask
+            self._converted = self._mask, mask | grammar.only_endings if may_end else mask
+            return self._converted[1]
         if may_end and grammar.endings.issuperset(self._rest):  # the caller goes on past the end, as with ignore_eos
             return grammar.only_endings
         wrong = next(token for token in self._rest if not may_end or token not in grammar.endings)
@@ -99,7 +104,8 @@ class Parser:
         if not self._is_rebuilding:
             self._seconds += seconds
             self.was_slow = self.budget.charge(seconds, len(self._text) - self._held)
-        self._held, self._mask, self._error, self._is_rebuilding = held, mask, error, False
+        self._mask = self._received = self._received if mask is None else mask
+        self._held, self._error, self._is_rebuilding = held, error, False
 
     def fail(self, cause: str) -> None:
         self._failure = self._failure or cause

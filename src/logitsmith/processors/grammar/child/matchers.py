@@ -34,6 +34,7 @@ class Matchers:
     def __init__(self) -> None:
         self._starts: dict[int, LLMatcher] = {}  # by grammar
         self._sequences: dict[int, tuple[LLMatcher, list[int]]] = {}  # a matcher, and the tokens that it holds
+        self._last_masks: dict[int, bytes] = {}  # by sequence; inside a string, one mask holds for token after token
         self._first_peak = self._first_address_space = 0
         self._token_bytes = 0  # allowed for the most tokens that the matchers have held at once
 
@@ -50,6 +51,7 @@ class Matchers:
 
     def _make_room(self, new_tokens: int) -> None:
         needed = _TOKEN_BYTES * (new_tokens + sum(len(held) for _, held in self._sequences.values()))
+        needed += sum(map(len, self._last_masks.values()))
         if needed > self._token_bytes:
             self._token_bytes = needed
             self._limit_memory()
@@ -97,6 +99,7 @@ class Matchers:
         """One reply for each job, sent at once, so that the host knows which job it was if the process ends."""
         for sequence in ended:
             self._sequences.pop(sequence, None)
+            self._last_masks.pop(sequence, None)
         self._make_room(sum(len(job[3]) for job in jobs))
         for sequence, grammar, kept, tokens, seconds in jobs:
             resources.limit_time(seconds)
@@ -106,7 +109,8 @@ class Matchers:
             mask = matcher.compute_bitmask() if len(held) == kept + len(tokens) else b""
             error = matcher.get_error()
             growth = self._growth() if sequence == jobs[-1][0] else 0
-            yield len(held), mask, error and reason(error), time.thread_time() - began, growth
+            is_same, self._last_masks[sequence] = mask == self._last_masks.get(sequence), mask
+            yield len(held), None if is_same else mask, error and reason(error), time.thread_time() - began, growth
             if error and self._has_broken(grammar):
                 raise SystemExit
 

@@ -10,7 +10,7 @@ from logitsmith import InvalidRequest, Sampler, SamplingParams
 from logitsmith.params import limits
 from logitsmith.params.errors import Overloaded
 from logitsmith.processors import work
-from logitsmith.processors.grammar import budget, compiler, pool, runner
+from logitsmith.processors.grammar import budget, compiler, masks, pool, runner
 from logitsmith.processors.grammar.child.resources import MEMORY_BYTES
 from logitsmith.sampler.admission import preparation
 from tests.processors.children import PATIENCE, is_running, until
@@ -279,3 +279,55 @@ def test_lists_of_phrases_are_not_charged_for_the_index_that_they_share(sampler)
         sampler.prepare(SamplingParams(banned_phrases=[f"word{number}"])).result(PATIENCE)
     assert grammar_of(sampler, schema.replace(seed=1)) is first
     assert sum(size for _, size in sampler._admission.preparer._cache.values()) < 4 * 2**20
+
+
+def test_requests_that_keep_lagging_share_one_credit_and_cost_no_other_its_own():
+    slow, spiky, steady = [budget.Budget(1000) for _ in range(32)], budget.Budget(1000), budget.Budget(1000)
+    overdrawn = []
+    for spike in (0.1, 0.05, 0.001, 0.05):
+        seconds = dict.fromkeys(slow, 0.013) | {spiky: spike, steady: 0.009}
+        for each in seconds:
+            each.begin_step(1, has_neighbours=True)
+            each.charge(seconds[each], 1)
+        budget.share_credit(seconds)
+        overdrawn.append([each for each in seconds if each.is_overdrawn])
+    assert overdrawn == [[], [], slow, []]
+
+
+def test_separate_requests_that_keep_getting_slower_fail_on_a_share_of_the_credit(sampler, tokenizer):
+    running, credits = list(range(8)), []
+    for request in running:
+        sampler.add(request, SamplingParams(structured_outputs=AMBIGUOUS))
+    sampler.add("other", SamplingParams(structured_outputs={"regex": "[a-z ]+"}))
+    for token in tokenizer.encode(" little lamps" * 50):
+        errors = step(sampler, [*running, "other"]).errors
+        assert "other" not in errors and all("too slow" in cause for cause in errors.values())
+        credits += [sampler._sequences[request].sparse[0].processor.parser.budget.credit for request in errors]
+        running = [request for request in running if request not in errors]
+        sampler.commit([*running, "other"], [token] * (len(running) + 1))
+    assert len(credits) == 8 and min(credits) < budget.CREDIT_SECONDS
+
+
+def test_many_rows_of_one_grammar_are_spread_over_the_runners(monkeypatch):
+    monkeypatch.setattr(compiler, "SMALL_SECONDS", PATIENCE)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    toy = Toy()
+    for row in range(64):
+        toy.start(b"1" * (row % 2 + 1), request=row, structured_outputs={"regex": "112"})
+    assert not step(toy.sampler, range(64)).errors
+    assert all(toy.allowed(row) == {b"12"[row % 2]} for row in range(64))
+    assert len({toy.sampler._sequences[row].sparse[0].processor.parser.runner for row in range(64)}) == 4
+
+
+def test_a_mask_that_repeats_is_right_after_a_wrong_token_an_ending_and_a_new_process(toy):
+    toy.start(b"1", structured_outputs={"regex": "1+2?"})
+    expected, own = toy.allowed("a"), toy.sampler._sequences["a"].sparse[0].processor.parser
+    for detour in (*b"12x", toy.eos[0], None):
+        if detour is None:
+            own.runner.shrink()
+        else:
+            own.push(detour)
+            masks.compute_masks([own], None)
+            own.pop(1)
+        toy.sampler.commit(["a"], b"1")
+        assert toy.allowed("a") == expected == {*b"12", *toy.eos}

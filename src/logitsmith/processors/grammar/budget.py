@@ -1,6 +1,7 @@
 """How much CPU time a request's masks may take. The whole batch waits for them."""
 
 import weakref
+from collections.abc import Iterable
 
 MASK_SECONDS = 0.2  # for one mask
 REPLAY_SECONDS = 0.0005  # more for each token, after the first, that a matcher has to take in before it
@@ -15,6 +16,7 @@ ALONE_SECONDS = 0.1  # more, in a step that holds up no other request
 
 CREDIT_SECONDS = 0.2  # how far a request may run ahead of its allowance
 _EXHAUSTED_SECONDS = 0.3
+_LAGGING_STEPS = 3  # a request whose debt has grown in this many steps in a row is slow, and not just having a spike
 
 
 class Budget:
@@ -24,7 +26,9 @@ class Budget:
         self._scale = max(1, vocabulary_size / ALLOWANCE_TOKENS)
         self.row_allowance = 0.0
         self.timeouts = 0  # in this step
-        self._debt = 0.0
+        self._debt = self._earlier_debt = 0.0  # now, and when this step began
+        self.credit = CREDIT_SECONDS  # in this step
+        self._late_steps = 0  # in a row, before this one
 
     def begin_step(self, rows: int, *, has_neighbours: bool) -> None:
         allowance = FIRST_ROW_SECONDS + OTHER_ROW_SECONDS * (rows - 1)
@@ -36,6 +40,8 @@ class Budget:
         self.timeouts = 0
         if self.is_overdrawn:  # the rows that ran the debt up have failed
             self._debt = 0
+        self._late_steps = self._late_steps + 1 if self._debt > self._earlier_debt else 0
+        self._earlier_debt, self.credit = self._debt, CREDIT_SECONDS
 
     def charge(self, seconds: float, tokens: int) -> bool:
         """Count a mask that came after `tokens` new tokens, and say whether it took more than its share."""
@@ -46,12 +52,23 @@ class Budget:
     @property
     def is_overdrawn(self) -> bool:
         """If so at the end of a step, each row that took more than its share fails."""
-        return self._debt > CREDIT_SECONDS
+        return self._debt > self.credit
+
+    @property
+    def is_lagging(self) -> bool:
+        return self._debt > self._earlier_debt and self._late_steps + 1 >= _LAGGING_STEPS
 
     @property
     def is_exhausted(self) -> bool:
         """Whether this step has waited so long for the request that its other rows fail untried."""
         return self._debt > _EXHAUSTED_SECONDS or self.timeouts > 1
+
+
+def share_credit(budgets: Iterable[Budget]) -> None:
+    """At the end of a step. With a whole credit each, many lagging requests would hold the batch up for seconds."""
+    lagging = [budget for budget in budgets if budget.is_lagging]
+    for budget in lagging:
+        budget.credit = CREDIT_SECONDS / len(lagging)
 
 
 _budgets = weakref.WeakValueDictionary[int, Budget]()

@@ -24,6 +24,7 @@ from logitsmith.processors.work import TooSlow, current_work
 
 SMALL_SECONDS = 0.02  # a step may have to wait while a small grammar is compiled again
 SMALL_BYTES = 16 * 2**20
+SEQUENCES_PER_TURN = 16  # a small grammar then moves on to the next runner, so that many rows are masked in parallel
 _WALK_SECONDS = 2.0
 _PROCESS_BYTES = 8 * 2**20  # the pages that a process copies from its origin, and the system's tables for it
 
@@ -33,7 +34,7 @@ _new_ids = itertools.count()
 class Grammar:
     """Shared by all sequences that ask for one language. `endings` are the EOS and stop ids.
 
-    A small grammar is compiled once more, in a runner that it shares with others. A large one keeps the process that
+    A small grammar is compiled once more, in runners that it shares with others. A large one keeps the process that
     compiled it, and its runner is a copy of that. So either can get a new runner in milliseconds.
     """
 
@@ -45,6 +46,7 @@ class Grammar:
         self._pool = pool_of(vocabulary)
         self._own_process: Process | None = None
         self._runner: weakref.ref[Runner] | None = None  # its sequences keep it alive
+        self._placed = 0  # how many sequences that runner has been given
 
         # In its last attempt a grammar is refused if its process ends, so it gets one that nothing has happened to.
         process = self._pool.take_spare() if current_work().trial_seconds else self._pool.new_process()
@@ -62,12 +64,13 @@ class Grammar:
     def runner(self) -> Runner:
         """Where a new sequence goes."""
         runner = self._runner() if self._runner else None
-        if runner is None or runner.is_full:
+        if runner is None or runner.is_full or (self._placed >= SEQUENCES_PER_TURN and not self._own_process):
             if self._own_process:
                 runner = self._only_runner or Runner(Process(self._own_process))
             else:
                 runner = self._pool.shared_runner()
-            self._runner = weakref.ref(runner)
+            self._runner, self._placed = weakref.ref(runner), 0
+        self._placed += 1
         return runner
 
     def _load_now(self) -> None:

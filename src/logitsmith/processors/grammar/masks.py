@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 
-from logitsmith.processors.grammar.budget import MASK_SECONDS
+from logitsmith.processors.grammar.budget import MASK_SECONDS, share_credit
 from logitsmith.processors.grammar.child.resources import MEMORY_BYTES
 from logitsmith.processors.grammar.parser import Parser
 from logitsmith.processors.grammar.process import Ended
@@ -13,13 +13,15 @@ def compute_masks(parsers: list[Parser], batch_size: int | None) -> None:
     """Leave each parser with its next mask, or the cause of its failure. `batch_size` is the step's rows, if known."""
     asked = [parser for parser in parsers if parser.needs_mask]
     owned = Counter(parser.budget for parser in parsers)
-    for budget, rows in Counter(parser.budget for parser in asked).items():
+    budgets = Counter(parser.budget for parser in asked)
+    for budget, rows in budgets.items():
         budget.begin_step(rows, has_neighbours=owned[budget] != batch_size)
     waiting, suspects = asked, set[Parser]()
     while waiting:  # once, unless a process ends
         _ask_runners(waiting, suspects)
         waiting = [parser for parser in waiting if parser.needs_mask and not parser.budget.is_exhausted]
     shrink_largest()
+    share_credit(budgets)
     for parser in asked:
         if parser.needs_mask:
             parser.fail("it is too slow: the request's other choices have used up the step's time")
@@ -37,8 +39,9 @@ def _ask_runners(parsers: list[Parser], suspects: set[Parser]) -> None:
             runner.process.lock.acquire()
             locked.append(runner)
             _send(runner, group, suspects)
-        for runner, group in groups.items():
-            _receive(runner, group, suspects)
+        replying = list(groups.items())
+        while replying:  # in turns, since a runner whose replies are not read soon has to wait
+            replying = [(runner, group) for runner, group in replying if _receive(runner, group, suspects)]
     finally:
         for runner in locked:
             if groups[runner]:  # replies that are still to come would be taken for those of the next step
@@ -59,20 +62,22 @@ def _send(runner: Runner, group: deque[Parser], suspects: set[Parser]) -> None:
             group.pop().fail(str(error))
 
 
-def _receive(runner: Runner, group: deque[Parser], suspects: set[Parser]) -> None:
-    """Take each parser out of the group as its reply comes."""
-    while group and not group[0].budget.is_exhausted:
-        parser = group[0]
-        try:
-            parser.take(runner.receive())
-        except Ended as ended:
-            if ended.was_timed_out(parser.time_limit):
-                parser.fail(f"it is too slow: one token took over {MASK_SECONDS:g} s")
-                parser.budget.timeouts += 1
-            else:
-                _suspect(parser, suspects)
-            return
-        group.popleft()
+def _receive(runner: Runner, group: deque[Parser], suspects: set[Parser]) -> bool:
+    """Give the group's first parser its reply and take it out. Returns whether there was one."""
+    if not group or group[0].budget.is_exhausted:
+        return False
+    parser = group[0]
+    try:
+        parser.take(runner.receive())
+    except Ended as ended:
+        if ended.was_timed_out(parser.time_limit):
+            parser.fail(f"it is too slow: one token took over {MASK_SECONDS:g} s")
+            parser.budget.timeouts += 1
+        else:
+            _suspect(parser, suspects)
+        return False
+    group.popleft()
+    return True
 
 
 def _suspect(parser: Parser, suspects: set[Parser]) -> None:

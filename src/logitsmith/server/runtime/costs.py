@@ -8,14 +8,14 @@ from logitsmith.contracts.detail import LOGPROB_BYTES
 from logitsmith.engine import Request
 from logitsmith.params import SamplingParams
 
-PROMPT_TOKEN = 48  # an integer, and its place in a list
+PROMPT_TOKEN = 16  # its place in a list; all prompts share the integers
 DETAIL = 512  # a `TokenDetail` and its numbers, without the top logprobs
 # A token of a stream waits in a `Delta`. That takes half of this, but is also three objects for the collector to walk.
 STREAMED_TOKEN = 1024
 JOINED_TOKEN = 64  # a token of a whole reply: its id and its text
 NOTE_CHARACTER = 8
 RESERVED_LOGPROBS = 2**18  # a request that asks for this many top logprobs reserves their memory in advance
-_OBJECTS = {",": 64, ":": 64, "[": 192, "{": 192}
+_OBJECTS = {",": 96, ":": 64, "[": 192, "{": 192}
 _SHORT_PIECE = 1024
 
 

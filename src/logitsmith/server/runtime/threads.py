@@ -11,10 +11,12 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
+from logitsmith.params import InvalidRequest
 from logitsmith.params.turns import on_give_way
-from logitsmith.server.openai.errors import client_gone, overloaded
+from logitsmith.server.openai.errors import ApiError, client_gone, overloaded
+from logitsmith.server.runtime.cores import Cores
 
 _Result = TypeVar("_Result")
 
@@ -29,13 +31,15 @@ SLOW_AT_ONCE = 48  # with those, all requests that take turns; others are refuse
 
 
 class Threads:
-    def __init__(self, engine_is_busy: Callable[[], bool]) -> None:
-        self._engine_is_busy = engine_is_busy
+    def __init__(self, engine_is_busy: Callable[[], bool], cores: Cores) -> None:
+        self._engine_is_busy, self._cores = engine_is_busy, cores
         self._readers = ThreadPoolExecutor(SLOW_AT_ONCE + _LARGE_AT_ONCE + 8, "logitsmith-read")
         self._writer = ThreadPoolExecutor(1, "logitsmith-write")
         self._large = asyncio.Semaphore(_LARGE_AT_ONCE)
         self._quick = threading.Semaphore(_QUICK_AT_ONCE)
         self._turns = _Turns()
+        self._rest_lock = threading.Lock()
+        self._rested_at = 0.0  # when the work so far will have been paid for with as much rest
 
     async def read(self, work: Callable[[], _Result], body_bytes: int, gone: threading.Event) -> _Result:
         """Run `work`, which ends at its next `give_way` once `gone` is set."""
@@ -58,8 +62,15 @@ class Threads:
         return block
 
     def _rest(self, worked: float) -> None:
-        if self._engine_is_busy():
-            time.sleep(min(worked, _LONGEST_REST_SECONDS))
+        """Reading and writing share one allowance: together they take half of the time, while the engine is busy."""
+        if not self._engine_is_busy():
+            return
+        self._cores.note_slow_work()
+        with self._rest_lock:
+            now = time.perf_counter()
+            self._rested_at = min(max(self._rested_at, now - worked) + 2 * worked, now + _LONGEST_REST_SECONDS)
+            rest = self._rested_at - now
+        time.sleep(max(rest, 0))
 
 
 class _Turns:
@@ -96,6 +107,7 @@ class _Reading:
         self._holds_quick = False
         self._quick_until = 0.0  # in the thread's CPU time
         self._turn_began: float | None = None
+        self._interruption: ApiError | None = None
 
     def run_quick(self, work: Callable[[], _Result]) -> _Result:
         self._holds_quick = self._quick.acquire(timeout=_QUICK_PATIENCE_SECONDS)
@@ -111,13 +123,17 @@ class _Reading:
         try:
             self._give_way()
             return work()
+        except InvalidRequest:
+            if self._interruption:  # what a processor's validator raises is restated as a fault of its config
+                raise self._interruption.copy() from None
+            raise
         finally:
             self._leave_quick()
             self._end_turn()
 
     def _give_way(self) -> None:
         if self._gone.is_set():
-            raise client_gone()
+            self._interrupt(client_gone())
         if self._turn_began is not None:
             if time.perf_counter() - self._turn_began > _TURN_SECONDS:
                 self._end_turn()
@@ -125,8 +141,12 @@ class _Reading:
         elif time.thread_time() > self._quick_until:
             self._leave_quick()
             if len(self._turns) >= SLOW_AT_ONCE:
-                raise overloaded("too many requests that are slow to check are waiting")
+                self._interrupt(overloaded("too many requests that are slow to check are waiting"))
             self._begin_turn()
+
+    def _interrupt(self, error: ApiError) -> NoReturn:
+        self._interruption = error
+        raise error.copy()
 
     def _begin_turn(self) -> None:
         self._turns.acquire()

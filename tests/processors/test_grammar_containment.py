@@ -331,3 +331,14 @@ def test_a_mask_that_repeats_is_right_after_a_wrong_token_an_ending_and_a_new_pr
             own.pop(1)
         toy.sampler.commit(["a"], b"1")
         assert toy.allowed("a") == expected == {*b"12", *toy.eos}
+
+
+@pytest.mark.parametrize("requests", [["a"], ["a", "other"]])
+def test_a_requests_own_drafts_are_not_its_neighbours(requests):
+    toy = Toy()
+    toy.start(b"1", structured_outputs={"regex": "1+"})
+    toy.sampler.add("other")
+    logits = torch.zeros(len(requests) + 2, toy.sampler.vocabulary.size)
+    assert not toy.sampler.step(logits, requests, drafts={"a": [*b"11"]}).errors
+    own = toy.sampler._sequences["a"].sparse[0].processor.parser.budget
+    assert (own.row_allowance > budget.ALONE_SECONDS) == (requests == ["a"])

@@ -21,5 +21,5 @@ class GroupedProcessor(FieldProcessor):
 
     @classmethod
     def before_edits(cls, processors: Sequence[Self], batch_size: int) -> None:
-        """Called once in a step, with the instances whose `edit` is about to run and the number of all rows."""
+        """Called once in a step, with the instances whose `edit` is about to run and the number of all sequences."""
         raise NotImplementedError

@@ -10,7 +10,7 @@ from logitsmith.processors.grammar.runner import Runner, shrink_largest
 
 
 def compute_masks(parsers: list[Parser], batch_size: int | None) -> None:
-    """Leave each parser with its next mask, or the cause of its failure. `batch_size` is the step's rows, if known."""
+    """Leave each parser with its next mask, or the cause of its failure. `batch_size` is in sequences, if known."""
     asked = [parser for parser in parsers if parser.needs_mask]
     owned = Counter(parser.budget for parser in parsers)
     budgets = Counter(parser.budget for parser in asked)

@@ -21,7 +21,8 @@ from logitsmith.sampler.sequence import Sequence
 def collect_edits(logits: torch.Tensor, inputs: StepInputs) -> None:
     sequences, slots = inputs.layout.owners, inputs.rows.slots.tolist()
     rows = [row for row in inputs.layout.sparse_rows if slots[row] != NONE]
-    _call_before_edits([sequences[row] for row in rows if sequences[row].plan.has_grouped_processor], len(slots))
+    if grouped := [sequences[row] for row in rows if sequences[row].plan.has_grouped_processor]:
+        _call_before_edits(grouped, len(set(sequences)))  # a sequence with drafts owns several rows
     edits = StepEdits(logits.shape[1])
     inputs.edits = dict.fromkeys(rows, edits)
     for row in rows:

@@ -90,6 +90,25 @@ def test_bodies_are_counted_and_a_stalled_one_is_dropped(server):
     assert post(server, stop_token_ids=[1] * 50_000).status_code == 200
 
 
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [],
+        [b"POST /v1/completions HTTP/1.1\r\nHost: te"],
+        [b"GET /health HTTP/1.1\r\nHost: test\r\n\r\n", b"GET /hea"],
+        [b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: 99999999\r\n\r\n", b"{"],
+    ],
+    ids=["nothing", "headers", "second request", "refused body"],
+)
+def test_a_client_that_stalls_outside_a_handler_is_dropped(server, parts):
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=60) as connection:
+        for at, part in enumerate(parts):
+            assert not at or connection.recv(4096).startswith(b"HTTP/1.1")
+            connection.sendall(part)
+        while connection.recv(4096):  # raises if the server keeps the connection
+            pass
+
+
 def test_prompts_that_can_never_fit_are_not_called_overload(server):
     reply = post(server, prompt=["a" * 200] * 32, prompt_logprobs=200, max_tokens=0)
     assert (reply.status_code, reply.json()["error"]["code"]) == (413, "body_too_large")

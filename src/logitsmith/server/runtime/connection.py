@@ -1,4 +1,4 @@
-"""A connection that drops a client who has stopped reading. uvicorn would keep its unsent bytes for ever."""
+"""A connection that drops a client who has stopped reading, or stopped in its headers. uvicorn would wait for ever."""
 
 import asyncio
 from typing import Any
@@ -10,17 +10,24 @@ _ABORT = "logitsmith.abort"
 
 
 def protocol_with(stall_seconds: float) -> type[asyncio.Protocol]:
-    """uvicorn's own HTTP protocol, which aborts a connection that takes no byte in `stall_seconds`."""
+    """uvicorn's own HTTP protocol, which ends a connection that takes or gives no byte in `stall_seconds`."""
 
     class Protocol(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
         def __init__(self, *, app_state: dict[str, Any], **options: Any) -> None:
             super().__init__(app_state=app_state | {_ABORT: self._abort_connection}, **options)
             self._stall_timer: asyncio.TimerHandle | None = None
+            self._silence_timer: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: asyncio.Transport) -> None:
             self._stall_transport = transport
             transport.set_write_buffer_limits(high=1, low=0)  # so writing is paused whenever bytes are left unsent
             super().connection_made(transport)
+            self._await_request()
+
+        def data_received(self, data: bytes) -> None:
+            self._stop_silence_timer()
+            super().data_received(data)
+            self._await_request()
 
         def pause_writing(self) -> None:
             super().pause_writing()
@@ -32,7 +39,17 @@ def protocol_with(stall_seconds: float) -> type[asyncio.Protocol]:
 
         def connection_lost(self, error: Exception | None) -> None:
             self._stop_stall_timer()
+            self._stop_silence_timer()
             super().connection_lost(error)
+
+        def _await_request(self) -> None:
+            """No handler watches the headers, or the rest of a refused body. Any byte ends uvicorn's own timer."""
+            if self.cycle is None or self.cycle.response_complete:
+                self._silence_timer = asyncio.get_running_loop().call_later(stall_seconds, self._stall_transport.close)
+
+        def _stop_silence_timer(self) -> None:
+            if self._silence_timer:
+                self._silence_timer.cancel()
 
         def _start_stall_timer(self) -> None:
             unsent = self._stall_transport.get_write_buffer_size()

@@ -1,5 +1,6 @@
 """Golden-token injection: keep a run on an expected sequence, and report where it needed help."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
@@ -37,10 +38,15 @@ class GoldenTokens(DenseProcessor):
                 raise ValueError("expected_logprobs must have an item for each of expected_token_ids")
             return self
 
+        @functools.cached_property
+        def _largest_id(self) -> int:
+            """Found once, since all of a request's choices share the config."""
+            return max(self.expected_token_ids, default=0)
+
     config: Config
 
     def __init__(self) -> None:
-        if (largest := max(self.config.expected_token_ids, default=0)) >= self.vocabulary.size:
+        if (largest := self.config._largest_id) >= self.vocabulary.size:
             raise ValueError(f"expected_token_ids must be from 0 to {self.vocabulary.size - 1}, got {largest}")
         self._position = 0
         self._matched = 0  # the length of the output's prefix that is as expected

@@ -1,5 +1,6 @@
 """A long text is counted piece by piece, since tokenising megabytes at once takes gigabytes."""
 
+import contextvars
 from unittest import mock
 
 import pytest
@@ -7,6 +8,9 @@ import pytest
 from logitsmith.contracts import Vocabulary
 from logitsmith.engine import prompts
 from logitsmith.params import InvalidRequest
+from logitsmith.params.turns import on_borrow, on_give_way
+from logitsmith.server.openai.errors import ApiError
+from logitsmith.server.runtime.memory import Memory
 from tests.engine.tiny import TURN, VOCAB, make_tokenizer
 
 LIMIT, PIECE = 1000, 100
@@ -35,3 +39,26 @@ def test_a_text_at_the_limit_is_taken_though_the_pieces_cut_its_tokens(encoder):
     assert encoder.encode(text)[0][1:] == [TURN] * (LIMIT - 1)
     with pytest.raises(InvalidRequest, match="1,001 tokens exceed the context of 1,000"):
         encoder.encode("a" + text)
+
+
+def test_the_counting_ends_when_nobody_waits_for_it(encoder):
+    context = contextvars.copy_context()
+    context.run(on_give_way.set, mock.Mock(side_effect=[None, None, ConnectionError]))
+    with pytest.raises(ConnectionError):
+        context.run(encoder.encode, "a" * 5 * LIMIT)
+
+
+@pytest.mark.parametrize(("others_mib", "tokens", "status"), [(0, 50_000, None), (60, 50_000, 429), (0, 99_000, 413)])
+def test_the_memory_for_tokenising_is_counted_while_it_lasts(others_mib, tokens, status):
+    encoder = prompts.PromptEncoder(Vocabulary(VOCAB, tokenizer=make_tokenizer()), 100_000)
+    memory, context = Memory(128 * 2**20), contextvars.copy_context()
+    memory.open(None).take(others_mib * 2**20)
+    before = memory.used
+    context.run(on_borrow.set, memory.open(None).borrow)
+    if status:
+        with pytest.raises(ApiError) as refusal:
+            context.run(encoder.encode, "<turn>" * tokens)
+        assert refusal.value.status == status
+    else:
+        assert context.run(encoder.encode, "<turn>" * tokens)[0][-tokens:] == [TURN] * tokens
+    assert memory.used == before

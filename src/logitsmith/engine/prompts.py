@@ -15,12 +15,15 @@ from logitsmith.contracts.vocabulary import has_prefix_space, reader_of
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.bulk import holds_more_items
 from logitsmith.params.errors import brief, refusal
+from logitsmith.params.turns import borrowing, give_way, slices
 
 PROMPT_KEYS = ("prompt", "messages", "chat_template_kwargs", "output_ids")
 # Text, token ids, or a mapping with `prompt` or `messages` and any other of PROMPT_KEYS.
 Prompt = str | Sequence[int] | Mapping[str, Any]
 _RESERVED_TEMPLATE_KWARGS = ("chat_template", "tokenize", "return_assistant_tokens_mask")
 _PIECE = 2**15  # characters that are tokenised at a time, when a long text is only counted
+_CHARACTER_BYTES = 200  # that a tokenizer needs while it works
+_FREE_CHARACTERS = 2**18  # up to these, that memory is not counted: a server tokenises one long text at a time
 _ITEMS_PER_TOKEN = 3  # a message is an item, and so are its role and its content
 _SPARE_ITEMS = 2**16  # for what a template is given and does not write
 
@@ -76,7 +79,10 @@ class PromptEncoder:
 
     def _tokenize(self, field: str, text: str, special: bool) -> list[int]:
         self._check_text(field, text)
-        return self._ids(field, text, special) if text else []
+        if len(text) <= _FREE_CHARACTERS:
+            return self._ids(field, text, special) if text else []
+        with borrowing(_CHARACTER_BYTES * len(text)):
+            return self._ids(field, text, special)
 
     def _check_text(self, field: str, text: str) -> None:
         try:
@@ -87,7 +93,7 @@ class PromptEncoder:
             raise InvalidRequest(f"{field}: {len(text):,} characters exceed {self._limit_text} tokens", field)
 
     def _is_surely_too_long(self, field: str, text: str) -> bool:
-        """A tokenizer needs some 200 bytes for each character, so a long text is first counted piece by piece."""
+        """A long text is first counted piece by piece, which takes little memory and can give way."""
         if len(text) > self._limit * self._longest_token:
             return True
         if len(text) <= max(self._limit, _PIECE):
@@ -98,6 +104,7 @@ class PromptEncoder:
         return any(total > self._limit for total in itertools.accumulate(counts))
 
     def _ids(self, field: str, text: str, special: bool) -> list[int]:
+        give_way()
         try:
             # Mistral's tokenizers read a control token's text as plain text, which is wrong for a rendered template.
             if self._is_mistral and text.startswith(self._tokenizer.bos_token):
@@ -113,7 +120,7 @@ class PromptEncoder:
             raise refusal(field, ids, f"must be {'text or ' if field == 'prompt' else ''}a list of token ids")
         if len(ids) > self._limit:
             raise InvalidRequest(f"{field}: {len(ids):,} tokens exceed {self._limit_text}", field)
-        for token_id in ids:
+        for token_id in itertools.chain.from_iterable(slices(ids)):
             if isinstance(token_id, bool) or not hasattr(token_id, "__index__") or not 0 <= token_id < self._size:
                 raise refusal(field, token_id, f"token ids must be integers in [0, {self._size})")
         return list(map(operator.index, ids))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from itertools import islice
 from typing import Any, TypeVar
@@ -12,12 +13,19 @@ _JSON_PIECES = 2**10
 
 # Set by a server for each piece of work. It may sleep, or raise.
 on_give_way: ContextVar[Callable[[], None] | None] = ContextVar("on_give_way", default=None)
+# Likewise. It counts so many bytes against the request for the length of a block, or raises.
+on_borrow: ContextVar[Callable[[int], AbstractContextManager[Any]]] = ContextVar("on_borrow", default=nullcontext)
 
 
 def give_way() -> None:
     """Call this often in a loop that a request can make long, and never while holding a lock."""
     if pause := on_give_way.get():
         pause()
+
+
+def borrowing(size: int) -> AbstractContextManager[Any]:
+    """Put this around one call that cannot give way, and needs `size` bytes while it lasts."""
+    return on_borrow.get()(size)
 
 
 def slices(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:

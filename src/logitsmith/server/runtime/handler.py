@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 from fastapi import Request, Response
 
 from logitsmith.engine import Delta
+from logitsmith.engine import Request as EngineRequest
 from logitsmith.engine.results import abandon
 from logitsmith.params import InvalidRequest
+from logitsmith.params.turns import on_borrow
 from logitsmith.server.openai.errors import ApiError, client_gone, internal
 from logitsmith.server.openai.protocol import Body
 from logitsmith.server.openai.replies import Reply
@@ -70,9 +72,7 @@ class Handler:
         self._stream = stream = service.loop.reserve(
             body.params, len(reply.prompts), self._account, streamed=body.stream
         )
-        reply.requests = requests = await service.threads.read(
-            lambda: service.request_builder.requests(body, reply.prompts, reply.id), len(data), self._gone
-        )
+        reply.requests = requests = await service.threads.read(lambda: self._build(reply), len(data), self._gone)
         try:
             self._account.take(costs.prompts(requests), reserved=costs.reserved(requests, streamed=body.stream))
             service.loop.submit(stream, requests)
@@ -85,6 +85,10 @@ class Handler:
         self._body = body = body_type.parse(transport.parse_object(data))
         self._service.check_model(body.model)
         return reply_type(body, self._service.model, self._service.vocabulary)
+
+    def _build(self, reply: Reply) -> list[EngineRequest]:
+        on_borrow.set(self._account.borrow)
+        return self._service.request_builder.requests(reply.body, reply.prompts, reply.id)
 
     async def _whole(self, reply: Reply, stream: Stream) -> Response:
         """A reply of more than one block is written as the client reads it."""

@@ -1,6 +1,8 @@
 """Counts the memory that requests hold, from the first byte of a body until the reply is written."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from logitsmith.server.openai.errors import ApiError, overloaded
 
@@ -34,6 +36,16 @@ class Account:
         if not self._memory.admit(self):
             raise overloaded("the server has no memory left for a request of this size")
 
+    @contextmanager
+    def borrow(self, size: int) -> Iterator[None]:
+        """`take`, for the length of a block. The thread that reads the request may call this."""
+        try:
+            self.take(size)
+            yield
+        finally:
+            self.fixed -= size
+            self._memory.count(self)
+
     def grow(self, size: int) -> None:
         """Count tokens that were generated, or with a negative size written. This may evict any request."""
         self.unwritten += size
@@ -44,7 +56,7 @@ class Account:
 
 
 class Memory:
-    """Keeps the sum of all accounts within `limit`. Use it on the event loop."""
+    """Keeps the sum of all accounts within `limit`. Use it on the event loop; any thread may `admit` or `count`."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -52,6 +64,7 @@ class Memory:
         self.most_for_one = limit - 2 * self._margin
         self.used = 0
         self._sizes: dict[Account, int] = {}  # of the open accounts, as counted in `used`
+        self._lock = threading.RLock()
 
     def open(self, evict: Callable[[ApiError], None]) -> Account:
         self._sizes[account := Account(self, evict)] = 0
@@ -59,30 +72,33 @@ class Memory:
 
     def admit(self, account: Account) -> bool:
         """Count the account's new size, if that leaves room for replies to grow and for smaller requests to come."""
-        if account not in self._sizes:
-            return False
-        size, others = account.size, self.used - self._sizes[account]
-        if size and others + size + self._margin + min(size, self._margin) > self.limit:
-            return False
-        self._count(account)
-        return True
+        with self._lock:
+            if account not in self._sizes:
+                return False
+            size, others = account.size, self.used - self._sizes[account]
+            if size and others + size + self._margin + min(size, self._margin) > self.limit:
+                return False
+            self.count(account)
+            return True
 
     def update(self, account: Account) -> None:
         """Count the account's new size. Past the limit, the reply that is furthest past its reservation is ended."""
-        if account in self._sizes:
-            self._count(account)
+        self.count(account)
         while self.used > self.limit and (victim := self._furthest_past_reservation()):
             self.release(victim)
             message = "the server has no memory left, and this reply held the most; ask for less, or try again later"
             victim.evict(ApiError(503, message, code="overloaded"))
 
     def release(self, account: Account) -> None:
-        self.used -= self._sizes.pop(account, 0)
+        with self._lock:
+            self.used -= self._sizes.pop(account, 0)
 
-    def _count(self, account: Account) -> None:
-        size = account.size
-        self.used += size - self._sizes[account]
-        self._sizes[account] = size
+    def count(self, account: Account) -> None:
+        with self._lock:
+            if account in self._sizes:
+                size = account.size
+                self.used += size - self._sizes[account]
+                self._sizes[account] = size
 
     def _furthest_past_reservation(self) -> Account | None:
         past = (account for account, size in self._sizes.items() if size and account.unwritten > account.reserved)

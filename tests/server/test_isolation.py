@@ -4,6 +4,8 @@ import contextlib
 import json
 import select
 import socket
+import sys
+import time
 
 import openai
 import pytest
@@ -61,6 +63,15 @@ def test_a_client_that_stops_reading_is_dropped(server, stream):
     with sent(server, stream=stream, **LONG):
         server.wait_for(**{"requests_total 499": dropped + 1})
         server.wait_until_idle()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows its queue of unsent bytes")
+def test_a_client_that_reads_slowly_is_kept(server):
+    with sent(server, **LONG) as connection:
+        for _ in range(50):  # for over twice the server's patience, and too little to make its socket writable
+            assert connection.recv(20_000, socket.MSG_WAITALL)
+            time.sleep(0.1)
+        assert server.metrics()["sequences_unwritten"] == LONG["n"]
 
 
 def test_a_large_reply_is_refused_before_it_is_begun_while_another_has_the_memory(server, tmp_path):

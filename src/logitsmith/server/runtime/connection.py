@@ -1,12 +1,14 @@
 """A connection that drops a client who has stopped reading, or stopped in its headers. uvicorn would wait for ever."""
 
 import asyncio
+import sys
 from typing import Any
 
 from fastapi import Request
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 _ABORT = "logitsmith.abort"
+_CHECKS = 4  # of a stalled client's progress, in the time that it is allowed
 
 
 def protocol_with(stall_seconds: float) -> type[asyncio.Protocol]:
@@ -31,7 +33,7 @@ def protocol_with(stall_seconds: float) -> type[asyncio.Protocol]:
 
         def pause_writing(self) -> None:
             super().pause_writing()
-            self._start_stall_timer()
+            self._start_stall_timer(_unsent_bytes(self._stall_transport), _CHECKS)
 
         def resume_writing(self) -> None:
             self._stop_stall_timer()
@@ -51,17 +53,19 @@ def protocol_with(stall_seconds: float) -> type[asyncio.Protocol]:
             if self._silence_timer:
                 self._silence_timer.cancel()
 
-        def _start_stall_timer(self) -> None:
-            unsent = self._stall_transport.get_write_buffer_size()
-            self._stall_timer = asyncio.get_running_loop().call_later(stall_seconds, self._check_progress, unsent)
+        def _start_stall_timer(self, unsent: int, checks_left: int) -> None:
+            loop = asyncio.get_running_loop()
+            self._stall_timer = loop.call_later(stall_seconds / _CHECKS, self._check_progress, unsent, checks_left - 1)
 
         def _stop_stall_timer(self) -> None:
             if self._stall_timer:
                 self._stall_timer.cancel()
 
-        def _check_progress(self, unsent: int) -> None:
-            if self._stall_transport.get_write_buffer_size() < unsent:
-                self._start_stall_timer()
+        def _check_progress(self, before: int, checks_left: int) -> None:
+            if (unsent := _unsent_bytes(self._stall_transport)) < before:
+                self._start_stall_timer(unsent, _CHECKS)
+            elif checks_left:
+                self._start_stall_timer(unsent, checks_left)
             else:
                 self._abort_connection()
 
@@ -69,6 +73,18 @@ def protocol_with(stall_seconds: float) -> type[asyncio.Protocol]:
             self._stall_transport.abort()  # `close` would wait for the unsent bytes
 
     return Protocol
+
+
+def _unsent_bytes(transport: asyncio.Transport) -> int:
+    """Linux queues megabytes, and takes no more until a third has gone, so a slow reader shows only in that queue."""
+    unsent = transport.get_write_buffer_size()
+    if sys.platform == "linux":
+        import fcntl
+        import termios
+
+        queued = fcntl.ioctl(transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+        unsent += int.from_bytes(queued, sys.byteorder)
+    return unsent
 
 
 def abort(request: Request) -> None:

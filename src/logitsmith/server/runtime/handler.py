@@ -107,7 +107,8 @@ class Handler:
         while deltas := await stream.take(most):
             if _entries(reply, deltas) <= _QUICK_ENTRIES:
                 yield transport.events(reply.chunks(deltas))
-                await asyncio.sleep(0)  # a write that the socket takes at once lets no other request run
+                if len(deltas) == most:  # more may wait, and a write that the socket takes at once lets nobody else run
+                    await asyncio.sleep(0)
                 continue
             async for block in self._slowly(transport.long_events(reply.chunks(deltas)), stream):
                 yield block

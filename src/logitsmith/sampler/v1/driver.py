@@ -11,6 +11,7 @@ import torch
 from logitsmith.batch import BatchProcessor, BatchUpdate, PersistentBatch
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import one_line
+from logitsmith.params.frozen import thawed
 from logitsmith.sampler.failures import failure_in
 from logitsmith.sampler.pipeline.inputs import StepInputs
 from logitsmith.sampler.sequence import Sequence
@@ -39,6 +40,7 @@ def _with_vllm_fields(params: SamplingParams, sequence: Sequence) -> SamplingPar
     eos, extended = sequence.plan.vocabulary.eos_token_ids, copy.copy(params)
     vars(extended)["eos_token_id"] = eos[0] if eos and not params.ignore_eos else None
     vars(extended)["all_stop_token_ids"] = {*eos, *params.stop_token_ids}
+    vars(extended)["extra_args"] = thawed(params.extra_args)  # a class written for vLLM may change these as it reads
     return extended
 
 

@@ -105,6 +105,17 @@ def test_the_updates_are_those_that_vllm_would_send():
     assert swapped.moved == [(0, 1, MoveDirectionality.SWAP)]
 
 
+def test_it_may_use_up_its_own_copy_of_extra_args():
+    class Consumer(Table):
+        def update_state(self, batch_update):
+            if process_dict_updates(self.rows, batch_update, lambda params, *_: params.extra_args["targets"].pop()):
+                self.boosts.zero_()[list(self.rows), list(self.rows.values())] = 100
+
+    params = GREEDY.replace(extra_args={"targets": [1, 2]})
+    assert tokens(loaded([Consumer], a=params, b=params), "ab") == [2, 2]
+    assert params.extra_args == {"targets": [1, 2]}
+
+
 def test_a_batch_larger_than_max_num_seqs_is_served():
     sampler, ids = loaded([Table]), range(FIRST_CAPACITY + 1)
     for number in ids:

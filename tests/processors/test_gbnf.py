@@ -48,17 +48,16 @@ def is_prefix(recogniser, data):
     return any(recogniser.is_prefix(text + c) for c in [*LETTERS, other] if c.encode().startswith(unfinished))
 
 
-def check_random_grammar(sampler, make_grammar, seed):
+def check_random_grammar(sampler, make_grammar, seed, translate=str):
     chance = random.Random(seed)
     grammar = make_grammar(chance)
     recogniser, gbnf = Recogniser(grammar), gbnf_of(grammar)
-    params = SamplingParams(structured_outputs={"grammar": gbnf})
     sampler.remove("a")
     if not recogniser.is_prefix(""):
         with pytest.raises(InvalidRequest, match="no text fits"):
-            sampler.add("a", params)
+            sampler.add("a", SamplingParams(structured_outputs={"grammar": gbnf}))
         return
-    sampler.add("a", params)
+    sampler.add("a", SamplingParams(structured_outputs={"grammar": translate(gbnf)}))
     for _ in range(4):
         tokens = []
         for _ in range(6):
@@ -78,9 +77,9 @@ def test_random_grammars(sampler, make_grammar):
 
 
 def test_with_no_time_to_choose_lexemes_each_character_is_one(sampler, monkeypatch):
-    monkeypatch.setattr(overruns, "_MOST_STEPS", 0)
+    monkeypatch.setattr(overruns, "_MOST_STEPS", 0)  # a child process would not see this, so it is given the Lark
     for seed in range(30 * EFFORT):
-        check_random_grammar(sampler, random_grammar, f"split {seed}")
+        check_random_grammar(sampler, random_grammar, f"split {seed}", translate=lark_of)
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +105,9 @@ NESTED = ' | "(" root ")"'
         (r'root ::= [a\-c]+ "\-"', "a-c-", "b-"),
         ('root ::= "a" "bc" | "abc" | "é" [é] | "éé"', "abc", "ab"),
         ('root ::= "a" ("bc" | "bd") | "ab" ("c" | "d") | "a" ("bc" [x]+) | "abc" [x]+', "abcx", "abdx"),
+        ('root ::= [éè] | ("é" | "è")', "è", "ê"),
+        ('root ::= ([日旦āa] | ("日" | "旦")) [^a]*' + NESTED, "(旦é)", "(旧)"),
+        ("root ::= [^a] | ([À-ß] | [à-ÿ])", "é", "a"),
         ('root ::= "a"{2}{2} "b"+?', "aaaa", "aa"),
         ('root ::= "a" [] [^] [z-ab]', "ab", "az"),
         (r"root ::= [^\uD800-\uDFFF] [\x00-\U00FFFFFF]", "a😀", "a"),
@@ -132,15 +134,20 @@ def test_a_way_that_cannot_be_finished_is_never_opened(toy, dead_end):
         toy.start(structured_outputs={"grammar": 'root ::= "x" way' + rules})
 
 
-def test_a_special_token_is_asked_for_by_its_text(toy):
-    grammar = {"grammar": 'root ::= [a-z]* (<tool> [0-9]+ last)\nlast ::= "1" | <tool>'}
+@pytest.mark.parametrize("spelling", ["<tool>", "<[{}]>"])
+def test_a_special_token_is_asked_for_by_its_text_or_id(toy, spelling):
+    token = spelling.format(*toy.ids("<tool>"))
+    grammar = {"grammar": f'root ::= [a-z]* ({token} [0-9]+ last)\nlast ::= "1" | {token}'}
     toy.start(["a", "<tool>", "2", "1"], structured_outputs=grammar)
     assert toy.allows("<eos>", "<tool>") and not toy.allows("<")
 
 
 @pytest.mark.parametrize(
     ("gbnf", "reason"),
-    [("root ::= !<tool>", "by its text"), ("root ::= <[5]>", "by its text"), ('root ::= "a"{3,2}', "below its start")],
+    [
+        *((f"root ::= {token}", "only a special token") for token in ("!<tool>", "<[97]>", "<[9999]>", "<[1-5]>")),
+        ('root ::= "a"{3,2}', "below its start"),
+    ],
 )
 def test_refusals(toy, gbnf, reason):
     with pytest.raises(InvalidRequest, match=reason):

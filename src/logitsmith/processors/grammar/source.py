@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Container
 from typing import Any, Literal, Protocol
 
 from logitsmith.params.errors import escaped
@@ -28,12 +29,12 @@ class Language(Protocol):
     grammar: str | None
 
 
-def lark_source(language: Language) -> str:
-    """Raises ValueError for a language that cannot be enforced."""
-    return _rules(language) + _EVERY_SPELLING
+def lark_source(language: Language, special_ids: Container[int], opaque_classes: bool = False) -> str:
+    """Raises ValueError for a language that cannot be enforced. The other arguments are for `gbnf.lark_of`."""
+    return _rules(language, special_ids, opaque_classes) + _EVERY_SPELLING
 
 
-def _rules(language: Language) -> str:
+def _rules(language: Language, special_ids: Container[int], opaque_classes: bool) -> str:
     import llguidance
 
     if language.regex is not None:
@@ -41,15 +42,15 @@ def _rules(language: Language) -> str:
     if language.choice is not None:  # as one terminal, which the lexer handles at any size
         return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, language.choice))
     if language.grammar is not None:
-        return _checked_lark(_as_lark(language.grammar))
+        return _checked_lark(_as_lark(language.grammar, special_ids, opaque_classes))
     return "start: %json " + schema_text({"type": "object"} if language.json_object else language.json_schema)
 
 
-def _as_lark(grammar: str) -> str:
+def _as_lark(grammar: str, special_ids: Container[int], opaque_classes: bool) -> str:
     if _LARK_START.search(grammar):
         return grammar
     try:
-        return gbnf.lark_of(grammar)
+        return gbnf.lark_of(grammar, special_ids, opaque_classes)
     except ValueError as error:
         raise ValueError(f"must be Lark, with a rule `start:`, or GBNF; as GBNF: {reason(str(error))}") from None
 

@@ -30,6 +30,7 @@ class _Tokens(SimpleNamespace):
 class Matchers:
     _tokenizer: llguidance.LLTokenizer
     _walk: Walk
+    _special_ids: set[int]
 
     def __init__(self) -> None:
         self._starts: dict[int, LLMatcher] = {}  # by grammar
@@ -64,13 +65,22 @@ class Matchers:
             self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(source))
         except BaseException as error:  # a Rust panic, as for a token of over a kilobyte
             raise ValueError(f"llguidance cannot read this vocabulary: {error}") from None
+        self._special_ids = set(special_token_ids) - {eos_token_id}
         self._walk = Walk(tokens, set(special_token_ids), eos_token_id)
         self.start_measuring()
 
     def compile(self, grammar: int, language: dict[str, Any]) -> Compilation:
         """Translate and compile a grammar that has not been tried before. It replaces the last such grammar."""
         self._starts.clear()
-        lark = lark_source(SimpleNamespace(**language))
+        source = SimpleNamespace(**language)
+        try:
+            return self._compilation(grammar, lark_source(source, self._special_ids))
+        except ValueError as error:
+            if source.grammar is None or "panic: called `Option::unwrap()`" not in str(error):
+                raise
+        return self._compilation(grammar, lark_source(source, self._special_ids, opaque_classes=True))
+
+    def _compilation(self, grammar: int, lark: str) -> Compilation:
         began = time.thread_time()
         first_mask = self._compile(grammar, lark)
         return Compilation(lark, first_mask, time.thread_time() - began)

@@ -7,8 +7,11 @@ from logitsmith.processors.grammar.gbnf.nodes import Kind, Node, Ranges
 _MOST_TAIL_DEPTH = 32
 
 
-def write_lark(root: Node) -> str:
-    writer = _Writer()
+def write_lark(root: Node, opaque_classes: bool) -> str:
+    """llguidance factors the first bytes out of a lexeme's alternatives, and panics if two then come out alike, as in
+    `[éè] | ("é" | "è")`. With `opaque_classes` a class is an intersection, which is not factored but may be slower.
+    """
+    writer = _Writer(opaque_classes)
     lines = [f"start: {writer.word(root, False)}"]
     for name, node, in_lexeme in writer.named:  # the list grows as definitions use further nodes
         words = [writer.word(child, in_lexeme) for child in node.children]
@@ -26,11 +29,14 @@ def write_lark(root: Node) -> str:
 class _Writer:
     """Names nodes. In Lark a lexeme's name is in capitals, and a rule's is not."""
 
-    def __init__(self) -> None:
+    def __init__(self, opaque_classes: bool) -> None:
+        self._opaque_classes = opaque_classes
         self.named: list[tuple[str, Node, bool]] = []  # a name, its node, and whether that is inside a lexeme
         self._names: dict[tuple[Node, bool], str] = {}
 
     def word(self, node: Node, in_lexeme: bool) -> str:
+        if node.kind is Kind.CLASS and self._opaque_classes and in_lexeme and node.ranges[-1][1] > 0x7F:
+            return f"({_regex(node.ranges)} & /(?s:.)+/)"
         if node.kind is Kind.LEXEME:
             node, in_lexeme = node.children[0], True
         if node.kind is Kind.TEXT:

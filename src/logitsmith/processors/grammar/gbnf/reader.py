@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from logitsmith.params.errors import brief
 from logitsmith.processors.grammar.gbnf.nodes import Kind, Node, Ranges, joined
@@ -22,13 +22,14 @@ _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _SURROGATES = (0xD800, 0xDFFF)
 
 
-def read_rules(gbnf: str) -> dict[str, Node]:
+def read_rules(gbnf: str, special_ids: Container[int]) -> dict[str, Node]:
     """Each rule's node, which is a choice. Raises ValueError for what is not GBNF."""
     definitions = _definitions(gbnf)
     rules = {name: Node(Kind.CHOICE) for name in definitions}
     _rule("root", rules)
     built: dict[object, Node] = {}  # items that are spelled alike share a node, which keeps a long grammar quick
     for name, parts in definitions.items():
+        built |= {part[0]: _token(part[0], special_ids) for part in parts if part["token"] and part[0] not in built}
         rules[name].children = _alternatives(parts, rules, built)
     return rules
 
@@ -84,11 +85,15 @@ def _item(part: Part, rules: Mapping[str, Node]) -> Node:
         return Node(Kind.TEXT, text="".join(map(_character, re.findall(_CHARACTER, part["literal"], re.DOTALL))))
     if part[0] in ('""', "[]", "[^]"):  # llama.cpp reads a class with no members as the empty text
         return Node(Kind.SEQUENCE)
-    if part["token"]:
-        if part[0].startswith(("!", "<[")):
-            raise ValueError(f"a token can only be asked for by its text, as in <think>; got {brief(part[0])}")
-        return Node(Kind.TOKEN, text=part[0])
     return Node(Kind.CLASS, ranges=_all_but([]) if part[0] == "." else _class(part["members"]))
+
+
+def _token(spelling: str, special_ids: Container[int]) -> Node:
+    """Where an ordinary token is asked for, llguidance would no longer read it as text too, as llama.cpp does."""
+    by_id = re.fullmatch(r"<\[([0-9]{1,9})\]>", spelling)
+    if spelling.startswith(("!", "<[")) and not (by_id and int(by_id[1]) in special_ids):
+        raise ValueError(f"only a special token can be asked for, by its text or its id; got {brief(spelling)}")
+    return Node(Kind.TOKEN, text=spelling)
 
 
 def _rule(name: str, rules: Mapping[str, Node]) -> Node:

@@ -302,6 +302,21 @@ def test_a_device_is_written_to_without_a_lock(generate):
         assert generate("--input", "in.jsonl", "--output", os.devnull) == (0, "", ["1 of 1 requests done"])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="opens /dev/stdout by name")
+def test_messages_do_not_overwrite_results_in_a_redirected_standard_output(tmp_path):
+    with (log := tmp_path / "log").open("wb", buffering=0) as file:
+        saved = os.dup(1)
+        os.dup2(file.fileno(), 1)
+        try:
+            with open_results(Path("/dev/stdout")) as output:
+                output.write({"line": 1})
+                file.write(b"done\n")
+        finally:
+            os.dup2(saved, 1)
+            os.close(saved)
+    assert log.read_text() == '{"line": 1}\ndone\n'
+
+
 def test_a_file_system_without_locks_gets_a_warning(run_file, monkeypatch):
     def refuse(*_, **__):
         raise OSError(errno.ENOLCK, "No locks available")

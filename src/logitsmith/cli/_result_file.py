@@ -18,6 +18,7 @@ from logitsmith.params import SamplingParams
 from logitsmith.telemetry.records import finite_or_none, stats_json
 
 _OPENING = '{"line": '
+_STDOUT = 1
 
 
 def result_json(result: Result, params: SamplingParams) -> dict[str, Any]:
@@ -49,7 +50,12 @@ def open_results(path: Path) -> Iterator[ResultFile]:
         return
     with path.open("a+b") as file:
         _lock(file, path)
-        yield ResultFile(path, file, _recover(file, path))
+        earlier = _recover(file, path)
+        file.flush()
+        # With `--output /dev/stdout > log 2>&1`, messages would overwrite results unless both share one file position.
+        descriptor = _STDOUT if os.path.sameopenfile(file.fileno(), _STDOUT) else file.fileno()
+        with open(descriptor, "ab", closefd=False) as stream:
+            yield ResultFile(path, stream, earlier)
 
 
 def _lock(file: BinaryIO, path: Path) -> None:

@@ -106,6 +106,8 @@ class Recogniser:
         self._productive = set()
         while more := [s for s in self._productions if s not in self._productive and self._finishing(s)]:
             self._productive.update(more)
+        if ("rule", "root") not in self._productive:
+            self._keep_endless_productions()
         self._row = cache(self._items_after)
 
     def is_prefix(self, text):
@@ -139,13 +141,31 @@ class Recogniser:
             for part in production:
                 self._add(part, grammar)
 
+    def _fits(self, part):
+        return bool(part[1] or part[2]) if part[0] == "class" else part in self._productive
+
     def _finishing(self, symbol):
         """The productions that some text fits."""
+        return [production for production in self._productions[symbol] if all(map(self._fits, production))]
 
-        def fits(part):
-            return bool(part[1] or part[2]) if part[0] == "class" else part in self._productive
-
-        return [production for production in self._productions[symbol] if all(map(fits, production))]
+    def _keep_endless_productions(self):
+        """A symbol goes on for ever if it can take a run of text for each symbol that never ends."""
+        with_text = {part for each in self._productions.values() for p in each for part in p if part[0] == "class"}
+        for _ in self._productions:
+            with_text |= {s for s in self._productions if any(with_text.intersection(p) for p in self._finishing(s))}
+        for productions in self._productions.values():
+            for number, production in enumerate(productions):
+                stuck = [index for index, part in enumerate(production) if not self._fits(part)]
+                productions[number] = production[: stuck[0] + 1] if stuck else production
+        runs = {symbol: 0 for symbol in self._productions if symbol not in self._productive}
+        ways = [(symbol, p) for symbol in runs for p in self._productions[symbol] if p[-1] in runs]
+        for _ in range(len(runs) ** 2):
+            before = dict(runs)
+            for symbol, (*start, last) in ways:
+                runs[symbol] = min(max(runs[symbol], runs[last] + bool(with_text.intersection(start))), len(runs))
+            if runs == before:
+                break
+        self._productive |= {symbol for symbol in runs if runs[symbol] >= len(runs)}
 
     def _items_after(self, text):
         if not text:

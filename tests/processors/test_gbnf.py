@@ -105,6 +105,7 @@ NESTED = ' | "(" root ")"'
         (r'root ::= [a\-c]+ "\-"', "a-c-", "b-"),
         ('root ::= "a" "bc" | "abc" | "é" [é] | "éé"', "abc", "ab"),
         ('root ::= "a" ("bc" | "bd") | "ab" ("c" | "d") | "a" ("bc" [x]+) | "abc" [x]+', "abcx", "abdx"),
+        ('root ::= "---\nstart: " [0-9]', "---\nstart: 1", "---"),
         ('root ::= [éè] | ("é" | "è")', "è", "ê"),
         ('root ::= ([日旦āa] | ("日" | "旦")) [^a]*' + NESTED, "(旦é)", "(旧)"),
         ("root ::= [^a] | ([À-ß] | [à-ÿ])", "é", "a"),
@@ -130,6 +131,13 @@ def test_a_way_that_cannot_be_finished_is_never_opened(toy, dead_end):
     rules = f'\nway ::= "b" {dead_end}\nendless ::= "(" endless ")"'
     toy.start(structured_outputs={"grammar": 'root ::= "x" | way' + rules})
     assert toy.allows_only("x")
+
+
+@pytest.mark.parametrize("dead_end", ["left", r"[^\x00-\U0010FFFF]", '("c" [z-a])+', "[z-a] root"])
+def test_a_root_that_never_ends_is_served_unless_it_cannot_go_on(toy, dead_end):
+    rules = f'\nway ::= "b" {dead_end}\nleft ::= "" left "c"\nline ::= [x-z]+ "s\\n"'
+    toy.start(b"xs\nyzs\n" * 500, structured_outputs={"grammar": "root ::= line root | way" + rules})
+    assert toy.allows_only("x", "y", "z")
     with pytest.raises(InvalidRequest, match="no text fits"):
         toy.start(structured_outputs={"grammar": 'root ::= "x" way' + rules})
 

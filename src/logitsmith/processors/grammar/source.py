@@ -17,6 +17,7 @@ _LARK_PART = re.compile(
     r'"(?:\\.|[^"\\\n])*+"?|(?://|#).*|/(?:\\.|[^/\\])*+/?|(?P<json>%json\s*)|(?P<temperature>\btemperature\s*=)'
 )
 _LARK_START = re.compile(r"^[ \t]*+(?:%llguidance\b|start\s*+:(?!:=))", re.MULTILINE)
+_GBNF_START = re.compile(r"(?:\s|#[^\r\n]*+)*+[\w-]++\s*+::=")  # a GBNF text may span lines, and one may say `start:`
 
 
 class Language(Protocol):
@@ -47,7 +48,7 @@ def _rules(language: Language, special_ids: Container[int], opaque_classes: bool
 
 
 def _as_lark(grammar: str, special_ids: Container[int], opaque_classes: bool) -> str:
-    if _LARK_START.search(grammar):
+    if _LARK_START.search(grammar) and not _GBNF_START.match(grammar):
         return grammar
     try:
         return gbnf.lark_of(grammar, special_ids, opaque_classes)

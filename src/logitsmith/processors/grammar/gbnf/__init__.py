@@ -14,6 +14,6 @@ from logitsmith.processors.grammar.gbnf.simplify import drop_dead_ends, loop_tai
 def lark_of(gbnf: str, special_ids: Container[int] = (), opaque_classes: bool = False) -> str:
     """Raises ValueError for what is not GBNF, and for a grammar that no text fits. See `write_lark` for the flag."""
     rules = read_rules(gbnf, special_ids)
-    loop_tail_recursion(set(rules.values()))
+    loop_tail_recursion(rules["root"], set(rules.values()))
     drop_dead_ends(rules["root"])
     return write_lark(with_lexemes(rules["root"]), opaque_classes)

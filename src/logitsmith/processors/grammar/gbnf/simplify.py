@@ -9,9 +9,9 @@ _MOST_DEPTH = 16  # of groups, in which a rule's use of itself is looked for
 _MANY_TEXTS = 32
 
 
-def loop_tail_recursion(rules: Set[Node]) -> None:
+def loop_tail_recursion(root: Node, rules: Set[Node]) -> None:
     """Rewrite `a ::= x a | y` as `a ::= x* y`. llguidance's parser would grow with each round of the first."""
-    for rule in rules:
+    for rule in rules & derived(reachable(root), _productive_children_needed):
         loops, exits = _by_ending(rule.children, rule, rules, 0)
         if loops and rule not in loops:
             loop = Node(Kind.REPEAT, [joined(Kind.CHOICE, loops)])
@@ -54,16 +54,37 @@ def _followed(start: list[Node], endings: list[Node]) -> Node:
 
 
 def drop_dead_ends(root: Node) -> None:
-    """Remove whatever no text fits, so that every prefix that is allowed can be finished."""
+    """Remove whatever no text fits, so that every prefix that is allowed can be finished.
+
+    If `root` can never end, as in `root ::= line root`, the ways that go on for ever are kept too.
+    """
     nodes = reachable(root)
     productive = derived(nodes, _productive_children_needed)
     if root not in productive:
-        raise ValueError("no text fits it, since the rule 'root' can never end")
+        productive |= _endless(nodes, productive)
+    if root not in productive:
+        raise ValueError("no text fits it, since the rule 'root' can neither end nor go on")
     for node in nodes:
         if node.kind is Kind.CHOICE:
             node.children = [child for child in node.children if child in productive]
         elif node.kind is Kind.REPEAT and (node.most == 0 or node.children[0] not in productive):
             node.kind, node.children = Kind.SEQUENCE, []
+
+
+def _endless(nodes: list[Node], productive: Set[Node]) -> set[Node]:
+    """The nodes that never end, but can take text for ever. Sequences lose the items that are thus never reached."""
+    stuck = {node for node in nodes if node not in productive}
+    for node in stuck:
+        if node.kind is Kind.SEQUENCE:
+            del node.children[next(index for index, child in enumerate(node.children) if child in stuck) + 1 :]
+    ending = [node for node in nodes if node in productive and node.most != 0]
+    with_text = derived(ending, lambda node: 0 if node.text or node.ranges else 1)
+    advancing = {node for node in stuck if node.kind is Kind.SEQUENCE and not with_text.isdisjoint(node.children)}
+    while True:
+        endless = derived(list(stuck), lambda node: 0 if node in advancing else 1)
+        if not (cut_off := {node for node in advancing if node.children[-1] not in endless}):
+            return endless
+        advancing -= cut_off
 
 
 def _productive_children_needed(node: Node) -> int:

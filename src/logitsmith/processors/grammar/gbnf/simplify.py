@@ -84,7 +84,7 @@ def _endless(nodes: list[Node], productive: Set[Node]) -> set[Node]:
         endless = derived(list(stuck), lambda node: 0 if node in advancing else 1)
         if not (cut_off := {node for node in advancing if node.children[-1] not in endless}):
             return endless
-        advancing -= cut_off
+        advancing.difference_update(cut_off)
 
 
 def _productive_children_needed(node: Node) -> int:

@@ -18,6 +18,7 @@ def accepts(toy, grammar, text):
     ("gbnf", "good", "bad"),
     [
         ('root ::= [a-z]+ "s"', "cats", "cat"),
+        ('\ufeffroot ::= "a"', "a", ""),
         ("root ::= digits [0-9]\ndigits ::= [0-9]+", "12", "1"),
         ('root ::= start "root"\nstart ::= "start" [root]', "startoroot", "start-root"),
         ('# the "root\nroot ::= "(" root ")" | [\\]"] # start: here', '(("))', "(])]"),

@@ -43,7 +43,8 @@ def _rules(language: Language, special_ids: Container[int], opaque_classes: bool
     if language.choice is not None:  # as one terminal, which the lexer handles at any size
         return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, language.choice))
     if language.grammar is not None:
-        return _checked_lark(_as_lark(language.grammar, special_ids, opaque_classes))
+        grammar = language.grammar.removeprefix("\ufeff")  # which a file saved on Windows may start with
+        return _checked_lark(_as_lark(grammar, special_ids, opaque_classes))
     return "start: %json " + schema_text({"type": "object"} if language.json_object else language.json_schema)
 
 

@@ -39,14 +39,14 @@ class GoldenTokens(DenseProcessor):
             return self
 
         @functools.cached_property
-        def _largest_id(self) -> int:
+        def largest_id(self) -> int:
             """Found once, since all of a request's choices share the config."""
             return max(self.expected_token_ids, default=0)
 
     config: Config
 
     def __init__(self) -> None:
-        if (largest := self.config._largest_id) >= self.vocabulary.size:
+        if (largest := self.config.largest_id) >= self.vocabulary.size:
             raise ValueError(f"expected_token_ids must be from 0 to {self.vocabulary.size - 1}, got {largest}")
         self._position = 0
         self._matched = 0  # the length of the output's prefix that is as expected

@@ -3,8 +3,9 @@
 python -m benchmarks.isolation [--clients stop_ids,unread,stop_ids+unread,all] [--seconds 10]
 
 The model is tiny, with SmolLM2's vocabulary, so that the times are the server's and not the model's. The steady client
-sends one short streamed request after another: plain, with `no_repeat_ngram_size`, and with DRY. Its gaps include each
-wait for a first token. The server runs under a cap of 4 GB. Linux only; the exit status is 1 if a target is missed.
+sends one short streamed request after another: plain, with `no_repeat_ngram_size`, and with DRY. A gap is the time
+between two of a request's tokens. The wait for a first token, which spans several steps, is shown beside it. The server
+runs under a cap of 4 GB. Linux only; the exit status is 1 if a target is missed.
 """
 
 import itertools
@@ -59,6 +60,7 @@ class Hang(Processor):
 @dataclass
 class Measured:
     gap: float = 0.0
+    first_token: float = 0.0
     tokens: int = 0
     refusals: int = 0
     peak: int = 0
@@ -109,17 +111,19 @@ def watch_memory(pid: int, measured: Measured, done: threading.Event) -> None:
 
 def steady_request(client: Client, fields: dict[str, Any], measured: Measured) -> None:
     body = {"prompt": "The sea", "max_tokens": 64, "ignore_eos": True, "stream": True, **fields}
-    last = time.perf_counter()
+    times = [time.perf_counter()]
     try:
         for chunk in client.replies("/v1/completions", body):
             if "error" in chunk:
                 raise RuntimeError(chunk["error"])
-            now = time.perf_counter()
-            measured.gap, measured.tokens, last = max(measured.gap, now - last), measured.tokens + 1, now
+            times.append(time.perf_counter())
     except RuntimeError as error:
         measured.refusals += 1
         print(f"the steady client was refused: {error}", file=sys.stderr)
         time.sleep(0.1)
+    waits = [later - earlier for earlier, later in itertools.pairwise(times)]
+    measured.first_token, measured.gap = max([measured.first_token, *waits[:1]]), max([measured.gap, *waits[1:]])
+    measured.tokens += len(waits)
 
 
 def is_idle(client: Client) -> bool:
@@ -154,11 +158,13 @@ def run(client: Client, chosen: list[str], seconds: float) -> bool:
         measured, outcomes = measure(client, names, seconds * max(LONGER.get(each, 1) for each in name.split("+")))
         met = measured.gap < LONGEST_GAP and not measured.refusals and measured.peak / MIB <= bound
         passed &= met
-        figures = [f"{measured.gap:.3f}", f"{measured.tokens:,}", str(measured.refusals), f"{measured.peak / MIB:,.0f}"]
+        figures = [f"{measured.gap:.3f}", f"{measured.first_token:.3f}", f"{measured.tokens:,}"]
+        figures += [str(measured.refusals), f"{measured.peak / MIB:,.0f}"]
         ends = ", ".join(f"{count} x {outcome}" for outcome, count in outcomes.items())
         rows.append([name, *figures, ends, "yes" if met else "NO"])
         print(*rows[-1], sep="  ", file=sys.stderr)
-    headings = ["Beside", "Longest gap, s", "Tokens", "Refusals", "Peak, MiB", "The heavy requests", "Targets met"]
+    headings = ["Beside", "Longest gap, s", "Latest first token, s", "Tokens", "Refusals", "Peak, MiB"]
+    headings += ["The heavy requests", "Targets met"]
     print_table(f"Idle {idle:,.0f} MiB, bound {bound:,.0f} MiB, longest gap allowed {LONGEST_GAP} s", headings, rows)
     return passed
 

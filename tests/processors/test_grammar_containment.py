@@ -1,5 +1,6 @@
 """A grammar that is too slow, large or deep is refused or fails alone, with the cause."""
 
+import os
 import resource
 import sys
 
@@ -204,6 +205,16 @@ def test_slow_grammars_hold_up_no_other_work_and_end_when_nobody_waits(monkeypat
     toy.start(no_repeat_ngram_size=2, dry_multiplier=1, structured_outputs=optional(100))
     assert all(future.cancel() for future in reversed(futures))
     until(lambda: not any(map(is_running, slow)) and not toy.sampler._admission.preparer.lanes._jobs)
+
+
+def test_only_a_grammar_that_proves_slow_gets_a_lower_priority(monkeypatch):
+    monkeypatch.setattr(compiler, "SMALL_SECONDS", 0)  # so that each keeps the process that compiled it
+    toy, niceness = Toy(), []
+    toy.sampler._admission.preparer._seconds = PATIENCE
+    for name, first_trial in (("a", 0.001), ("b", PATIENCE)):
+        monkeypatch.setattr(work, "_TRIAL_SECONDS", (first_trial, None))
+        niceness.append(os.getpriority(os.PRIO_PROCESS, grammar_of(toy.sampler, enum(name, 5000))._own_process._pid))
+    assert niceness == [min(os.nice(0) + 5, 19), os.nice(0)]
 
 
 def test_the_cache_counts_a_large_grammars_process_and_ends_it_on_eviction(monkeypatch):

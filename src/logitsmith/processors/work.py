@@ -34,6 +34,7 @@ class Work:
 
     def __init__(self, attempt: int) -> None:
         self.trial_seconds = _TRIAL_SECONDS[attempt]  # of CPU time, for work that can be cut short; None in the last
+        self.has_proved_slow = attempt > 0
         self._is_abandoned = False
         self._interrupt: Callable[[], None] | None = None
         self._lock = threading.RLock()  # a finaliser may abandon the work on a thread that holds it

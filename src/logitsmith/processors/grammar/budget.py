@@ -16,6 +16,7 @@ ALONE_SECONDS = 0.1  # more, in a step that holds up no other request
 
 CREDIT_SECONDS = 0.2  # how far a request may run ahead of its allowance
 _EXHAUSTED_SECONDS = 0.3
+_LAGGING_CREDIT_SECONDS = 0.1  # for all lagging requests together
 _LAGGING_STEPS = 3  # a request whose debt has grown in this many steps in a row is slow, and not just having a spike
 
 
@@ -68,7 +69,7 @@ def share_credit(budgets: Iterable[Budget]) -> None:
     """At the end of a step. With a whole credit each, many lagging requests would hold the batch up for seconds."""
     lagging = [budget for budget in budgets if budget.is_lagging]
     for budget in lagging:
-        budget.credit = CREDIT_SECONDS / len(lagging)
+        budget.credit = _LAGGING_CREDIT_SECONDS / len(lagging)
 
 
 _budgets = weakref.WeakValueDictionary[int, Budget]()

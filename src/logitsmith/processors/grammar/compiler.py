@@ -48,12 +48,16 @@ class Grammar:
         self._runner: weakref.ref[Runner] | None = None  # its sequences keep it alive
         self._placed = 0  # how many sequences that runner has been given
 
-        # In its last attempt a grammar is refused if its process ends, so it gets one that nothing has happened to.
-        process = self._pool.take_spare() if current_work().trial_seconds else self._pool.new_process()
+        # A slow grammar gets a new process, since that leaves the cores to the step and cannot regain its priority.
+        is_slow = current_work().has_proved_slow
+        process = self._pool.new_process() if is_slow else self._pool.take_spare()
+        if is_slow:
+            _call(process, "lower_priority", limits.PREPARE_SECONDS)
         (self.lark, self.first_mask, seconds), growth = self._try(language, process)
         self.nbytes = sys.getsizeof(self.lark) + 3 * len(self.first_mask) + 2 * sys.getsizeof(self.endings)
         if seconds <= SMALL_SECONDS and growth <= SMALL_BYTES:
-            self._pool.put_back(process)
+            if not is_slow:
+                self._pool.put_back(process)
             self._load_now()
         else:
             self.nbytes += growth + _PROCESS_BYTES

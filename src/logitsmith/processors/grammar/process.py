@@ -172,7 +172,7 @@ def _spawn() -> Channel:
             stdin=its_input,
             stdout=its_output,
             env=environment,
-            start_new_session=True,  # Ctrl-C is the host's to handle, also while the child starts up
+            process_group=0,  # Ctrl-C is the host's to handle, also while the child starts up
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # the same on Windows: a console of its own
         )
     finally:

@@ -69,6 +69,9 @@ class Matchers:
         self._walk = Walk(tokens, set(special_token_ids), eos_token_id)
         self.start_measuring()
 
+    def lower_priority(self) -> None:
+        resources.lower_priority()
+
     def compile(self, grammar: int, language: dict[str, Any]) -> Compilation:
         """Translate and compile a grammar that has not been tried before. It replaces the last such grammar."""
         self._starts.clear()

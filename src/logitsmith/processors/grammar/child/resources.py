@@ -18,6 +18,9 @@ if sys.platform == "win32":
     def wait_for_forks() -> None:
         """Windows has none."""
 
+    def lower_priority() -> None:
+        """Here the limits are on the clock, so a process that gave way would pass them."""
+
     def limit_time(seconds: float) -> None:
         """End the process after this much more CPU time, or never if it is 0."""
         if seconds:
@@ -52,6 +55,10 @@ else:
         """Orphans would pass to process 1, which in a container may be the host, and stay there as zombies."""
         with contextlib.suppress(ChildProcessError):  # which ends the wait, since they are reaped by the system
             os.wait()
+
+    def lower_priority() -> None:
+        """Take a quarter of a core that is contested. With less, a busy host would starve a grammar of its time."""
+        os.nice(5)
 
     def limit_time(seconds: float) -> None:
         """End the process after this much more CPU time, or never if it is 0."""

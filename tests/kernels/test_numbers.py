@@ -67,6 +67,13 @@ def test_survivors(target, row, fields, kept):
     assert np.flatnonzero(processed(target, row, request)).tolist() == kept
 
 
+@pytest.mark.parametrize("count", [2, 7, 100, 1024])
+def test_top_logprobs_come_likeliest_first_and_then_by_id(target, count):
+    row = np.random.default_rng(0).integers(-20, 20, 1100).tolist()
+    top = target.step(target.tensor([row]), [Request(SamplingParams(logprobs=count))]).detail(0).top
+    assert list(top) == sorted(range(len(row)), key=lambda token: -row[token])[:count]
+
+
 @pytest.mark.parametrize(("row", "asked", "edited"), PENALISED)
 def test_penalties(target, row, asked, edited):
     assert asked.expect(torch.tensor(row)).edited.logits.tolist() == edited

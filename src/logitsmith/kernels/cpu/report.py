@@ -36,6 +36,23 @@ def _rank(row: Row, token: int, logit: float) -> int:
     return rank
 
 
+@inlined
+def _sort(tokens: Longs, logits: Doubles, count: int) -> None:
+    """Largest logit first, then lowest id. Shell sort needs no memory, and insertion alone is slow for a long list."""
+    gap = count
+    while gap > 1:
+        gap = max(gap * 3 // 8, 1)
+        for index in range(gap, count):
+            token, logit, place = tokens[index], logits[index], index
+            while place >= gap:
+                earlier = place - gap
+                if logits[earlier] > logit or (logits[earlier] == logit and tokens[earlier] < token):
+                    break
+                tokens[place], logits[place] = tokens[earlier], logits[earlier]
+                place = earlier
+            tokens[place], logits[place] = token, logit
+
+
 @kernel
 def _likeliest(row: Row, count: int, tokens: Longs, logits: Doubles) -> int:
     """Write the largest logits in descending order, and return how many there are."""
@@ -47,12 +64,10 @@ def _likeliest(row: Row, count: int, tokens: Longs, logits: Doubles) -> int:
         for first in range(0, BLOCK, LANES):
             bits, ties = kept_lanes(load(values, first), key, ties)
             while bits and found < count:
-                index, bits, place = first + lowest_bit(bits), bits & (bits - 1), found
-                while place and logits[place - 1] < values[index]:
-                    tokens[place], logits[place] = tokens[place - 1], logits[place - 1]
-                    place -= 1
-                tokens[place], logits[place] = block * BLOCK + index, values[index]
+                index, bits = first + lowest_bit(bits), bits & (bits - 1)
+                tokens[found], logits[found] = block * BLOCK + index, values[index]
                 found += 1
+    _sort(tokens, logits, found)
     return found
 
 

@@ -207,6 +207,22 @@ def test_long_lists_give_way_while_they_are_checked():
         SamplingParams(allowed_token_ids=[*ids, -1])
 
 
+def test_a_long_bias_gives_way_while_it_is_checked():
+    pauses, biases = [], {str(token): token % 400 - 200 for token in range(2**16)}
+    earlier = on_give_way.set(lambda: pauses.append(None))
+    try:
+        params = SamplingParams(logit_bias=biases)
+    finally:
+        on_give_way.reset(earlier)
+    assert params.logit_bias == {int(token): min(max(bias, -100), 100) for token, bias in biases.items()}
+    assert len(pauses) >= 16
+    with pytest.raises(InvalidRequest) as short:
+        SamplingParams(logit_bias={"70000": "x"})
+    with pytest.raises(InvalidRequest) as long:
+        SamplingParams(logit_bias=biases | {"70000": "x"})
+    assert str(long.value) == str(short.value)
+
+
 @pytest.mark.parametrize("as_text", [False, True])
 def test_long_custom_arguments_give_way_while_they_are_checked(as_text):
     pauses, config = [], {"expected_token_ids": [1, 2] * 2**15}

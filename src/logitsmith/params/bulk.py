@@ -2,15 +2,16 @@
 
 import functools
 import itertools
-from collections.abc import Container, Mapping, Sized
+from collections.abc import Callable, Container, Mapping, Sized
 from dataclasses import dataclass
 from typing import Annotated, Any, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, GetCoreSchemaHandler
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, GetCoreSchemaHandler, WrapValidator
 
 from logitsmith.params.turns import give_way, slices
 
 _LONG = 2**16  # items
+_PART = 2**12  # entries of a dict: a few milliseconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +26,11 @@ class Items:
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
         bounds = Field(min_length=self.least, max_length=self.most, fail_fast=True)
-        steps: list[Any] = [_in_slices, self._counted, _listed] if get_origin(source) is tuple else [self._counted]
-        return handler.generate_schema(Annotated[source, bounds, *map(BeforeValidator, steps)])  # the last runs first
+        if get_origin(source) is tuple:
+            steps: list[Any] = [BeforeValidator(_in_slices), BeforeValidator(self._counted), BeforeValidator(_listed)]
+        else:
+            steps = [WrapValidator(_part_by_part), BeforeValidator(self._counted)]
+        return handler.generate_schema(Annotated[source, bounds, *steps])  # the last runs first
 
     def _counted(self, value: Any) -> Any:
         if isinstance(value, Sized) and not isinstance(value, str) and len(value) > self.most:
@@ -77,6 +81,17 @@ def field_keys(model: type[BaseModel]) -> frozenset[str]:
 def _in_slices(value: Any) -> Any:
     """A long list as an iterator, which gives way to other threads while pydantic reads it."""
     return itertools.chain.from_iterable(slices(value)) if isinstance(value, list) and len(value) > _LONG else value
+
+
+def _part_by_part(value: Any, validate: Callable[[Any], dict[Any, Any]]) -> dict[Any, Any]:
+    """pydantic reads a dict in one call, so a long one goes to it in parts, with a pause for other threads between."""
+    if not isinstance(value, dict) or len(value) <= _PART:
+        return validate(value)
+    whole, entries = {}, iter(value.items())
+    while part := dict(itertools.islice(entries, _PART)):
+        whole.update(validate(part))
+        give_way()
+    return whole
 
 
 def _listed(value: Any) -> Any:

@@ -25,7 +25,7 @@ from logitsmith.text.stops import StopChecker
 
 IDLE_WAIT_SECONDS = 0.005  # how long a step with nothing to run waits for a preparation or for telemetry
 ADMISSION_SECONDS = 0.02  # of CPU time in one step, to start the sequences of groups; one always starts
-_SCORED_LOGITS = 2**20  # that one step may always score for `prompt_logprobs`
+_SCORED_LOGITS = 2**18  # that one step may always score for `prompt_logprobs`
 _WEIGHTS_PER_LOGIT = 1000  # scoring one logit takes about as long as passing a token through this many weights
 
 

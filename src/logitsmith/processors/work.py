@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
+from logitsmith.params.late_steps import late_steps
 from logitsmith.params.turns import give_way, on_give_way
 
 _Item = TypeVar("_Item")
@@ -81,6 +82,7 @@ class Work:
         if time.monotonic() < self._turn_ends:
             return
         time.sleep(_PAUSE_SECONDS)
+        late_steps.wait()
         if self._has_turn:
             self._end_turn()
             time.sleep(_HANDOVER_SECONDS)  # lets a waiting thread take the lock first

@@ -64,7 +64,7 @@ class Handler:
     async def _start(self, body_type: type[Body], reply_type: Callable[..., Reply]) -> tuple[Reply, Stream]:
         service = self._service
         service.loop.check(1)
-        data = await transport.read_body(self._request, self._account, service.stall_seconds)
+        data = await transport.read_body(self._request, self._account, service.threads, service.stall_seconds)
         self._disconnect_task = asyncio.create_task(self._watch_client())
         reply = await service.threads.read(lambda: self._parse(data, body_type, reply_type), len(data), self._gone)
         body = reply.body

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn, TypeVar
 
 from logitsmith.params import InvalidRequest
+from logitsmith.params.late_steps import late_steps
 from logitsmith.params.turns import on_give_way
 from logitsmith.server.openai.errors import ApiError, client_gone, overloaded
 from logitsmith.server.runtime.cores import Cores
@@ -38,8 +39,19 @@ class Threads:
         self._large = asyncio.Semaphore(_LARGE_AT_ONCE)
         self._quick = threading.Semaphore(_QUICK_AT_ONCE)
         self._turns = _Turns()
+        self._receiving = asyncio.Lock()
+        self._received_at = 0.0  # the event loop's CPU time at the last piece of a large body
         self._rest_lock = threading.Lock()
         self._rested_at = 0.0  # when the work so far will have been paid for with as much rest
+
+    async def rest_after_piece(self) -> None:
+        """Await this after each piece of a large body, which the event loop would otherwise take in without a pause.
+
+        uvicorn reads the piece where it cannot be timed, so all that the loop has done since the last one is counted.
+        """
+        async with self._receiving:
+            worked, self._received_at = time.thread_time() - self._received_at, time.thread_time()
+            await asyncio.sleep(self._rest_due(min(worked, _TURN_SECONDS)))
 
     async def read(self, work: Callable[[], _Result], body_bytes: int, gone: threading.Event) -> _Result:
         """Run `work`, which ends at its next `give_way` once `gone` is set."""
@@ -62,15 +74,18 @@ class Threads:
         return block
 
     def _rest(self, worked: float) -> None:
-        """Reading and writing share one allowance: together they take half of the time, while the engine is busy."""
+        time.sleep(self._rest_due(worked))
+        late_steps.wait()
+
+    def _rest_due(self, worked: float) -> float:
+        """Receiving, reading and writing share one allowance: half of the time, while the engine is busy."""
         if not self._engine_is_busy():
-            return
+            return 0.0
         self._cores.note_slow_work()
         with self._rest_lock:
             now = time.perf_counter()
             self._rested_at = min(max(self._rested_at, now - worked) + 2 * worked, now + _LONGEST_REST_SECONDS)
-            rest = self._rested_at - now
-        time.sleep(max(rest, 0))
+            return max(self._rested_at - now, 0.0)
 
 
 class _Turns:

@@ -20,11 +20,12 @@ from logitsmith.server.openai.errors import ApiError, client_gone, internal
 from logitsmith.server.runtime import costs
 from logitsmith.server.runtime.json_writer import blocks, encode, pieces
 from logitsmith.server.runtime.memory import Account
+from logitsmith.server.runtime.threads import LARGE_BODY_BYTES, Threads
 
 logger = logging.getLogger("logitsmith")
 
 
-async def read_body(request: Request, account: Account, stall_seconds: float) -> bytearray:
+async def read_body(request: Request, account: Account, threads: Threads, stall_seconds: float) -> bytearray:
     """Refuses a body that is too large as soon as its header, or its length so far, says so.
 
     The account is charged for each piece as it comes, and at the end for all that parsing will make of them.
@@ -35,11 +36,14 @@ async def read_body(request: Request, account: Account, stall_seconds: float) ->
     try:
         async with asyncio.timeout(stall_seconds) as timeout:
             async for piece in request.stream():
-                timeout.reschedule(asyncio.get_running_loop().time() + stall_seconds)
+                timeout.reschedule(None)  # a rest is the server's delay, not the client's
                 _check_size(len(body) + len(piece))
                 account.take(2 * len(piece))
                 body += piece
                 parsed_bytes += costs.parsed(piece)
+                if len(body) > LARGE_BODY_BYTES:
+                    await threads.rest_after_piece()
+                timeout.reschedule(asyncio.get_running_loop().time() + stall_seconds)
     except ClientDisconnect:
         raise client_gone() from None
     except TimeoutError:

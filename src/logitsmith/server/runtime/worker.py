@@ -9,6 +9,7 @@ import torch
 
 from logitsmith.engine import Delta, Engine, Request
 from logitsmith.params import SamplingParams
+from logitsmith.params.late_steps import late_steps
 from logitsmith.server.runtime.cores import Cores
 
 logger = logging.getLogger("logitsmith")
@@ -39,7 +40,8 @@ class Worker:
         while self._run_commands():
             self._cores.share()
             try:
-                deltas = self._engine.step()
+                with late_steps.stepping():
+                    deltas = self._engine.step()
             except Exception:
                 logger.exception("a step of the engine failed")
                 fail(self._recover())

@@ -22,10 +22,11 @@ class Progress(NamedTuple):
 
 class _SortedTokens(PerVocabulary):
     def __init__(self, texts: Sequence[bytes]) -> None:
-        self.ids = sorted(range(len(texts)), key=texts.__getitem__)
-        self._texts = [texts[token] for token in self.ids]
+        # Tuples, since every full garbage collection would walk lists.
+        self.ids = tuple(sorted(range(len(texts)), key=texts.__getitem__))
+        self._texts = tuple(texts[token] for token in self.ids)
 
-    def starting_with(self, text: bytes) -> list[int]:
+    def starting_with(self, text: bytes) -> Sequence[int]:
         return self.ids[prefix_slice(self._texts, text)]
 
 

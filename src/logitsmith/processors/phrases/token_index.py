@@ -21,13 +21,14 @@ class TokenIndex(PerVocabulary):
 
     def __init__(self, token_bytes: Sequence[bytes], ignore_case: bool) -> None:
         self._bytes, self._ignore_case = token_bytes, ignore_case
-        self.texts = [self.read(b"", token)[0] for token in paced(range(len(token_bytes)))]
+        # The texts are kept in tuples: every full garbage collection would walk lists, and stall the steps.
+        self.texts = tuple(self.read(b"", token)[0] for token in paced(range(len(token_bytes))))
         self.longest = max(map(len, self.texts))
         # The tokens that can go on with a character which an earlier token began.
         self.continuing = [token for token, data in enumerate(token_bytes) if b"\x80" <= data < b"\xc0"]
 
         order = sorted(range(len(self.texts)), key=self.texts.__getitem__)
-        self._order, self._sorted_texts = np.array(order, np.intp), [self.texts[token] for token in order]
+        self._order, self._sorted_texts = np.array(order, np.intp), tuple(self.texts[token] for token in order)
         self._windows, self._owners = _sorted_windows([text.encode() + _SEPARATOR for text in paced(self.texts)])
 
     def fold(self, text: str) -> str:

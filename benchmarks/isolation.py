@@ -37,7 +37,8 @@ CAP = 4 * 10**9
 LONGEST_GAP = 0.25
 # The terms of the bound in docs/server.md, in MiB, beside the idle server's own size.
 BOUND = {"requests": defaults.REQUEST_MEMORY_MIB, "KV cache": 32, "preparations": 256, "working": 512}
-LONGER = {"unread": 2, "logprobs": 3, "all": 4}  # times `--seconds`, for those that take longer to reach their peak
+# Times `--seconds`, for the clients that take longer to reach their peak.
+LONGER = {"unread": 2, "logprobs": 3, "bad_words": 3, "bodies": 4, "all": 4}
 STEADY = [{}, {"no_repeat_ngram_size": 3}, {"dry_multiplier": 0.8}]
 
 

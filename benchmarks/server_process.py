@@ -10,6 +10,10 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 
+def encoded(body: Any) -> bytes:
+    return json.dumps(body, separators=(",", ":")).encode()
+
+
 class Client:
     """Opens a connection for each request."""
 
@@ -20,7 +24,7 @@ class Client:
     def send(self, path: str, body: Any = None) -> Iterator[http.client.HTTPConnection]:
         """The request is cancelled if the block ends before the reply does."""
         with closing(http.client.HTTPConnection(self.address, timeout=600)) as connection:
-            data = None if body is None else json.dumps(body, separators=(",", ":"))
+            data = body if body is None or isinstance(body, bytes) else encoded(body)
             connection.request("POST" if data else "GET", path, data, {"Content-Type": "application/json"})
             yield connection
 

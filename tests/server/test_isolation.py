@@ -125,6 +125,14 @@ def test_prompts_that_can_never_fit_are_not_called_overload(server):
     assert (reply.status_code, reply.json()["error"]["code"]) == (413, "body_too_large")
 
 
+def test_more_biases_than_tokens_are_refused_by_their_count(server):
+    assert post(server, logit_bias=dict.fromkeys(range(VOCAB), 1), max_tokens=1).status_code == 200
+    reply = post(server, logit_bias=dict.fromkeys(range(VOCAB + 1), 1))
+    error = reply.json()["error"]
+    assert (reply.status_code, error["param"]) == (400, "logit_bias")
+    assert error["message"] == f"logit_bias: {VOCAB + 1:,} entries exceed the vocabulary's {VOCAB:,} tokens"
+
+
 def test_too_many_slow_checks_are_overload(server, tmp_path):
     folders = [tmp_path / str(number) for number in range(SLOW_AT_ONCE + 4)]
     with contextlib.ExitStack() as clients:

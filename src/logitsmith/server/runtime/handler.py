@@ -82,7 +82,9 @@ class Handler:
         return reply, stream
 
     def _parse(self, data: bytearray, body_type: type[Body], reply_type: Callable[..., Reply]) -> Reply:
-        self._body = body = body_type.parse(transport.parse_object(data))
+        fields = transport.parse_object(data)
+        _check_bias_count(fields.get("logit_bias"), self._service.vocabulary.size)
+        self._body = body = body_type.parse(fields)
         self._service.check_model(body.model)
         return reply_type(body, self._service.model, self._service.vocabulary)
 
@@ -147,6 +149,13 @@ class Handler:
         error = ApiError.from_refusal(error) if isinstance(error, InvalidRequest) else error
         message, param = self._body.reworded(str(error), error.param) if self._body else (str(error), error.param)
         return ApiError(error.status, message, param, error.code)
+
+
+def _check_bias_count(biases: object, vocabulary_size: int) -> None:
+    """The sampler would refuse these too, but only after copies of the dict, each of which holds the GIL to its end."""
+    if isinstance(biases, dict) and len(biases) > vocabulary_size:
+        message = f"logit_bias: {len(biases):,} entries exceed the vocabulary's {vocabulary_size:,} tokens"
+        raise InvalidRequest(message, "logit_bias")
 
 
 def _clear_frames(error: BaseException | None) -> None:

@@ -120,12 +120,9 @@ class PromptEncoder:
             raise refusal(field, ids, f"must be {'text or ' if field == 'prompt' else ''}a list of token ids")
         if len(ids) > self._limit:
             raise InvalidRequest(f"{field}: {len(ids):,} tokens exceed {self._limit_text}", field)
-        for part in slices(ids):
-            if set(map(type, part)) == {int} and min(part) >= 0 and max(part) < self._size:
-                continue  # several times faster than the loop, which finds the fault or admits NumPy's integers
-            for token_id in part:
-                if isinstance(token_id, bool) or not hasattr(token_id, "__index__") or not 0 <= token_id < self._size:
-                    raise refusal(field, token_id, f"token ids must be integers in [0, {self._size})")
+        for token_id in itertools.chain.from_iterable(slices(ids)):
+            if isinstance(token_id, bool) or not hasattr(token_id, "__index__") or not 0 <= token_id < self._size:
+                raise refusal(field, token_id, f"token ids must be integers in [0, {self._size})")
         return list(map(operator.index, ids))
 
     def _conversation_ids(self, messages: Any, options: Any) -> list[int]:

@@ -71,7 +71,7 @@ class Sampler:
         self._registry = processors if isinstance(processors, Registry) else Registry(processors)
         self._backend = make_backend(backend, self._device)
         self._admission = Admission(self.vocabulary, self._registry, self._state, seed, has_telemetry=bool(telemetry))
-        self._dense = DenseProcessors(self._registry, self._backend, self._state, self._device)
+        self._dense = DenseProcessors(self._registry, self.vocabulary, self._backend, self._state, self._device)
         self._observer = TelemetryObserver(telemetry)
         self._pipeline = Pipeline(self._backend, self._state, self._dense, self._observer)
         self._sequences: dict[Hashable, Sequence] = {}

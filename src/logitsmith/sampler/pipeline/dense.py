@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from logitsmith.batch import BatchProcessor
-from logitsmith.contracts import DenseProcessor
+from logitsmith.contracts import DenseProcessor, Vocabulary
 from logitsmith.kernels.backend import Backend
 from logitsmith.kernels.layout import NONE, Stage
 from logitsmith.kernels.state import State
@@ -21,9 +21,11 @@ from logitsmith.sampler.v1.driver import BatchDriver
 class DenseProcessors:
     """The dense and batch processors of one sampler. Argmax-invariant ones run at Stage.SCALED, others at EDITED."""
 
-    def __init__(self, registry: Registry, backend: Backend, state: State, device: torch.device) -> None:
+    def __init__(
+        self, registry: Registry, vocabulary: Vocabulary, backend: Backend, state: State, device: torch.device
+    ) -> None:
         self._backend, self._state = backend, state
-        self._driver = BatchDriver(registry.batch_processors, state.vocab_size, device)
+        self._driver = BatchDriver(registry.batch_processors, vocabulary, device)
         self.has_batch_processors = bool(registry.batch_processors)
         self._classes: dict[Stage, list[Any]] = {Stage.EDITED: [], Stage.SCALED: []}  # in the order registered
         for cls in registry.ordered:

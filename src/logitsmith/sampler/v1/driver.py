@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from logitsmith.batch import BatchProcessor, BatchUpdate, PersistentBatch
+from logitsmith.contracts import Vocabulary
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import one_line
 from logitsmith.params.frozen import thawed
@@ -50,9 +51,9 @@ class BatchDriver:
     An instance that has raised cannot be trusted, so the next step builds another and adds every row to it.
     """
 
-    def __init__(self, processors: Iterable[type[BatchProcessor]], vocab_size: int, device: torch.device) -> None:
+    def __init__(self, processors: Iterable[type[BatchProcessor]], vocabulary: Vocabulary, device: torch.device) -> None:
         self.classes = list(processors)
-        self._vocab_size, self._device, self._capacity = vocab_size, device, FIRST_CAPACITY
+        self._vocabulary, self._device, self._capacity = vocabulary, device, FIRST_CAPACITY
         self.lazy_logits = LazyLogitsLender()
         self._batch = PersistentBatch()
         self._rows: list[Sequence] = []  # those of the last step
@@ -100,7 +101,7 @@ class BatchDriver:
                 fail_all(inputs, processor, error)
 
     def _build(self, processor: type[BatchProcessor]) -> BatchProcessor:
-        size = self._vocab_size
+        size = self._vocabulary.size
         config = SimpleNamespace(
             model_config=SimpleNamespace(get_vocab_size=lambda: size),
             scheduler_config=SimpleNamespace(max_num_seqs=self._capacity),

@@ -1,10 +1,11 @@
 """The record of one token."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 LOGPROB_BYTES = 12  # of one entry in a packed `top`: a float64 and an int32
 
@@ -28,6 +29,8 @@ class TokenDetail:
 
     notes: dict[str, Any] = field(default_factory=dict)  # processor name to its note
 
+    sampling_mask: list[int] | None = None  # with `return_sampling_mask`: the ids that could be drawn, in order
+
 
 def packed_top(token_ids: ArrayLike, logprobs: ArrayLike) -> Any:
     """A value for `TokenDetail.top` that becomes a dict when it is first read. A dict takes 100 bytes an entry."""
@@ -38,6 +41,19 @@ def peek_top(detail: TokenDetail) -> dict[int, float]:
     """`detail.top`, or an empty dict, for a reader that needs it once: the detail stays packed."""
     top = _TOP_SLOT.__get__(detail)
     return _unpacked(top) if isinstance(top, bytes) else top or {}
+
+
+def packed_mask(token_ids: ArrayLike) -> Any:
+    """A value for `TokenDetail.sampling_mask` that becomes a list when first read. A list takes 40 bytes an id."""
+    return np.asarray(token_ids, np.int32).tobytes()
+
+
+def peek_mask(detail: TokenDetail) -> NDArray[np.int32] | None:
+    """`detail.sampling_mask` as an array, for a reader that needs it once: the detail stays packed."""
+    mask = _MASK_SLOT.__get__(detail)
+    if mask is None:
+        return None
+    return np.frombuffer(mask, np.int32) if isinstance(mask, bytes) else np.array(mask, np.int32)
 
 
 def _unpacked(top: bytes) -> dict[int, float]:
@@ -52,6 +68,21 @@ def _read_top(detail: TokenDetail) -> Any:
     return top
 
 
-# The property goes over the field's slot, so that `top` is still a dataclass field to `asdict`, `replace` and pickle.
-_TOP_SLOT = vars(TokenDetail)["top"]
+def _read_mask(detail: TokenDetail) -> Any:
+    mask = _MASK_SLOT.__get__(detail)
+    if isinstance(mask, bytes):
+        _MASK_SLOT.__set__(detail, mask := np.frombuffer(mask, np.int32).tolist())
+    return mask
+
+
+def _set_state(detail: TokenDetail, values: list[Any]) -> None:
+    """A pickle from an earlier release lacks the fields that were added since, which are None by default."""
+    for each, value in zip_longest(fields(detail), values):
+        object.__setattr__(detail, each.name, value)
+
+
+# Each property goes over its field's slot, so that it is still a dataclass field to `asdict`, `replace` and pickle.
+_TOP_SLOT, _MASK_SLOT = vars(TokenDetail)["top"], vars(TokenDetail)["sampling_mask"]
+TokenDetail.sampling_mask = property(_read_mask, _MASK_SLOT.__set__)  # type: ignore[assignment,misc]
+TokenDetail.__setstate__ = _set_state  # type: ignore[attr-defined]
 TokenDetail.top = property(_read_top, _TOP_SLOT.__set__)  # type: ignore[assignment,misc]

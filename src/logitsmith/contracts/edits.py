@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pydantic
 from numpy.typing import NDArray
 
 from logitsmith.kernels import bitmask
+from logitsmith.params.controls import StepSettings
+from logitsmith.params.errors import from_validation_error
 
 Ids = list[int] | NDArray[np.integer[Any]]
 
@@ -25,7 +28,7 @@ class Edits:
     ids, an integer array or tensor, or a boolean one with an item for each token of the vocabulary.
     """
 
-    __slots__ = ("_forced", "_masks", "_preferred", "_source", "_tokens", "_values", "_vocab_size")
+    __slots__ = ("_forced", "_masks", "_preferred", "_settings", "_source", "_tokens", "_values", "_vocab_size")
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
@@ -35,6 +38,7 @@ class Edits:
         self._masks: list[tuple[str, bitmask.Mask]] = []
         self._forced: list[tuple[str, int]] = []
         self._preferred: list[tuple[str, int]] = []
+        self._settings: list[tuple[str, dict[str, Any]]] = []
 
     def ban(self, token_ids: Any) -> None:
         """Forbid these tokens."""
@@ -85,6 +89,14 @@ class Edits:
     def prefer(self, token_id: int) -> None:
         """As `force`, but do nothing if the token is masked or another is forced."""
         self._preferred.append((self._source, self._id(token_id)))
+
+    def set(self, **settings: Any) -> None:
+        """Replace temperature and truncation parameters for this step. Of two processors, the later wins."""
+        try:
+            if given := StepSettings.model_validate(settings).given():
+                self._settings.append((self._source, given))
+        except pydantic.ValidationError as error:
+            raise ValueError(f"edits.set: {from_validation_error(error)}") from None
 
     def _id(self, token_id: Any) -> int:
         if isinstance(token_id, bool) or not 0 <= (index := operator.index(token_id)) < self._vocab_size:

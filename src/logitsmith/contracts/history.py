@@ -8,6 +8,9 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from logitsmith.contracts.records import Records, RecordStore
+from logitsmith.params import SamplingParams
+
 
 class Tokens(Sequence[int]):
     """A live, read-only view of token ids. It compares, slices and concatenates as a list does."""
@@ -50,14 +53,33 @@ class Tokens(Sequence[int]):
 
 
 class History:
-    """The prompt, the output so far, and the sequence's random stream."""
+    """The request's parameters, the prompt, the output so far with this processor's records, and the random stream."""
 
-    __slots__ = ("_draw", "output_ids", "prompt_ids")
+    __slots__ = ("_draw", "_store", "output_ids", "params", "prompt_ids")
 
-    def __init__(self, prompt_ids: "array[int]", output_ids: "array[int]", draw: Callable[[int], float]) -> None:
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt_ids: "array[int]",
+        output_ids: "array[int]",
+        store: RecordStore,
+        draw: Callable[[int], float],
+    ) -> None:
+        self.params = params
+        self._store = store
         self.prompt_ids = Tokens(prompt_ids)
         self.output_ids = Tokens(output_ids)
         self._draw = draw  # gives this processor's next random number for a position
+
+    @property
+    def records(self) -> Records:
+        """What this processor kept for each output token: None where it kept nothing, or no step drew the token."""
+        return Records(self._store, self.output_ids)
+
+    @property
+    def last_record(self) -> Any:
+        """The latest of `records` that is not None, if there is one."""
+        return self._store.last()
 
     def random(self, position: int | None = None) -> float:
         """A number in [0, 1), fixed by the seed, the position, the processor and how many it has drawn in this call.

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 import pydantic
 
+from logitsmith.contracts.drawn_token import DrawnToken
 from logitsmith.contracts.edits import Edits
 from logitsmith.contracts.history import History
 from logitsmith.contracts.vocabulary import Vocabulary
@@ -25,6 +26,7 @@ class Processor:
 
     Set `name`, declare a `Config`, and write `edit`. State must be a function of the config, the prompt and the
     accepted tokens, since the sampler may discard an instance at any time and replay the tokens into a new one.
+    What the tokens cannot tell, such as how likely each was, `observe_token` keeps as a record.
     """
 
     name: ClassVar[str]
@@ -32,6 +34,7 @@ class Processor:
     Settings: ClassVar[type[pydantic.BaseModel]] = _NoFields  # what only the operator may set, through `configure`
     settings: ClassVar[Any] = _NoFields()  # None until `configure` has been given the settings that have no default
     always: ClassVar[bool] = False  # whether it runs for every request, asked for or not
+    observed_top: int = 0  # how many of the likeliest tokens `observe_token` is shown; `__init__` may set it
 
     # These are set before `__init__`, which takes no argument and may raise ValueError to refuse the request.
     config: Any
@@ -63,6 +66,12 @@ class Processor:
     def edit(self, history: History, edits: Edits) -> None:
         """Ask for changes to the next token's logits. It may run any number of times, so it must change no state."""
 
+    def observe_token(self, history: History, token: DrawnToken) -> None:
+        """Look at the token just drawn, with the history that `edit` saw: `token.keep` a record, or `token.stop`.
+
+        The token may yet be thrown away, so this too must change no state.
+        """
+
     def accept(self, token_id: int) -> None:
         """Take in one output token, to keep state up to date. The token may be a draft."""
 
@@ -74,11 +83,26 @@ class Processor:
         self._note = json.dumps(value, allow_nan=False)
 
 
-class DenseRow(NamedTuple):
-    """The owner of one row of a dense processor's logits."""
-
+class _Owner(NamedTuple):
     processor: Any
     history: History
+
+
+class DenseRow(_Owner):
+    """The owner of one row of a dense processor's logits. It unpacks as `processor, history`."""
+
+    _read_raw_logits: Callable[[], torch.Tensor]
+
+    @property
+    def raw_logits(self) -> torch.Tensor:
+        """A float32 [vocab] copy of the model's own logits. Read it during `apply`."""
+        return self._read_raw_logits()
+
+
+def dense_row(processor: Processor, history: History, read_raw_logits: Callable[[], torch.Tensor]) -> DenseRow:
+    row = DenseRow(processor, history)
+    vars(row)["_read_raw_logits"] = read_raw_logits
+    return row
 
 
 class DenseProcessor(Processor):
@@ -87,6 +111,8 @@ class DenseProcessor(Processor):
     # A promise that `apply` never changes which token is the largest. It then runs after the temperature and min_p,
     # and greedy rows skip it.
     argmax_invariant: ClassVar[bool] = False
+    # Run last of all, on the logits that would be drawn from: after the temperature and every truncation.
+    after_truncation: ClassVar[bool] = False
 
     @classmethod
     def apply(cls, logits: torch.Tensor, rows: Sequence[DenseRow]) -> torch.Tensor | None:

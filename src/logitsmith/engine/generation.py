@@ -29,6 +29,7 @@ class Generation:
         # One list for all of a request's choices. It is filled during prefill, and handed over with the first delta.
         self.prompt_details = prompt_details
         self._vocabulary = vocabulary
+        self._processor_stop: str | None = None  # the reason, once a processor has ended the choice
 
     @cached_property
     def token_ids(self) -> list[int]:
@@ -45,7 +46,7 @@ class Generation:
     @property
     def finish_reason(self) -> FinishReason | None:
         """Why it takes no more tokens, if it does not. The request's own `output_ids` may already be the reason."""
-        if self._stops.has_stopped:
+        if self._stops.has_stopped or self._processor_stop:
             return "stop"
         return "length" if self._stops.length >= self.request.max_tokens else None
 
@@ -56,8 +57,9 @@ class Generation:
             return range(0)
         return range(len(self.prompt_details) - 1, len(self.request.prompt_ids) - 1)
 
-    def append(self, detail: TokenDetail) -> Delta:
-        """Take a sampled token. The delta is the last one if a stop rule or the length limit says so."""
+    def append(self, detail: TokenDetail, processor_stop: str | None = None) -> Delta:
+        """Take a sampled token. The delta is the last one if a stop rule, a processor or the length limit says so."""
+        self._processor_stop = processor_stop
         self.token_ids.append(detail.token_id)
         text = self._stops.push(detail.token_id)
         delta = self.end(reason) if (reason := self.finish_reason) else self._delta("")
@@ -69,7 +71,8 @@ class Generation:
         if isinstance(error, InvalidRequest):
             delta = RefusedDelta(delta.request_id, delta.index, delta.text, refusal=error)
         delta.finish_reason, delta.error = reason, None if error is None else str(error)
-        delta.stop_reason = self._stops.stop_reason if reason == "stop" else None
+        if reason == "stop":
+            delta.stop_reason = self._stops.stop_reason if self._stops.has_stopped else self._processor_stop
         return delta
 
     def _delta(self, text: str) -> Delta:

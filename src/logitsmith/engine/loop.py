@@ -212,11 +212,13 @@ class Engine:
         if not generations:
             return []
         step = self.sampler.step(logits, [generation.key for generation in generations])
-        errors, deltas = step.errors, []
+        errors, stops, deltas = step.errors, step.row_stops, []
         self._generated_tokens += len(generations) - len(errors)
         for row, generation in enumerate(generations):
-            failed = generation.key in errors
-            delta = generation.end("error", errors[generation.key]) if failed else generation.append(step.detail(row))
+            if generation.key in errors:
+                delta = generation.end("error", errors[generation.key])
+            else:
+                delta = generation.append(step.detail(row), stops.get(row))
             deltas.append(self._emit(generation, delta))
         return deltas
 

@@ -57,7 +57,7 @@ class Choice:
     token_ids: list[int] = field(default_factory=list)
     details: list[TokenDetail] = field(default_factory=list, repr=False)
     finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None  # the stop string or stop token; None for EOS
+    stop_reason: str | int | None = None  # the stop string, the stop token or a processor's reason; None for EOS
     error: str | None = None
     telemetry_lost: int | None = None  # records lost, 0 if none; None if the choice is not logged
 

@@ -62,9 +62,9 @@ class Backend(Protocol):
     ) -> tuple[torch.Tensor, NDArray[np.int64]]:
         """The rows `which` at `stage`, as a new float32 [len(which), vocab] tensor, and each one's Status.
 
-        EDITED and SCALED give logits, minus infinity where masked. SCALED ones are divided by the temperature, unless
-        it is last; if the largest would then pass SCALED_LIMIT in magnitude, it is subtracted first, to keep precision.
-        FINAL gives probabilities. A row that is not OK is all minus infinity, or all zeros when FINAL.
+        FINAL gives probabilities, and the others logits, minus infinity where masked. TRUNCATED ones are divided by the
+        temperature, and so are SCALED ones unless it is last; if the largest would then pass SCALED_LIMIT in magnitude,
+        it is subtracted first, to keep precision. A row that is not OK is all minus infinity, or all zeros when FINAL.
         """
         ...
 

@@ -38,6 +38,7 @@ SLOT = np.dtype(
         ("logprobs", "i8"),  # NONE when off, otherwise at most the vocabulary size
         ("logprobs_mode", "i8"),  # a Mode
         ("stats", "i8"),
+        ("observed", "i8"),  # whether to report Value.SAMPLED_LOGPROB
     ]
 )
 
@@ -73,7 +74,8 @@ class Stage(IntEnum):
     RAW = 0
     EDITED = 1  # after masks, bias, penalties and sparse edits
     SCALED = 2  # after temperature (unless it is last), top_n_sigma and min_p; never reached by a greedy row
-    FINAL = 3  # the probabilities that the draw uses
+    TRUNCATED = 3  # after every rule: only the draw is left
+    FINAL = 4  # the probabilities that the draw uses
 
 
 class Status(IntEnum):
@@ -94,7 +96,8 @@ class Value(IntEnum):
 
     LOGPROB = 0
     RANK = 1
-    LOGIT = 2
-    ENTROPY = 3
-    LOG_Z = 4
-    LOG_Z_TEMPERATURE = 5
+    SAMPLED_LOGPROB = 2  # under the distribution that was drawn from, whatever the `logprobs_mode`
+    LOGIT = 3
+    ENTROPY = 4
+    LOG_Z = 5
+    LOG_Z_TEMPERATURE = 6

@@ -1,5 +1,6 @@
 """Slots: the arrays that hold every live sequence's settings, sparse entries and bit mask."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -49,6 +50,7 @@ class State:
         self._free_masks: list[int] = []
         self._free_regions: list[tuple[int, int]] = []  # of `entries`: each capacity and start
         self._entries_used = 0
+        self._overridden: dict[int, dict[str, Any]] = {}  # by slot, the settings that `override` has replaced
         self._default_mask = NONE if default_mask is None else self._store_mask(default_mask)
 
     def open(
@@ -75,6 +77,7 @@ class State:
         if record[_CAPACITY] >= _REUSED_ENTRIES:
             self._free_regions.append((record[_CAPACITY], record[_START]))
         record[_LENGTH] = record[_CAPACITY] = 0
+        self._overridden.pop(slot, None)
         self._free_slots.append(slot)
         self.version += 1
         if self.mirror:
@@ -86,6 +89,22 @@ class State:
 
     def set_key(self, slot: int, key: int) -> None:
         self._record(slot)[_KEY] = key
+        if self.mirror:
+            self.mirror.forget(slot)
+
+    def override(self, slot: int, settings: Mapping[str, float]) -> None:
+        """Replace some of the slot's settings. Call it once for a slot, and then `end_overrides`."""
+        self._overridden[slot] = {name: self.slots[name][slot] for name in settings}
+        self._write(slot, settings)
+
+    def end_overrides(self) -> None:
+        for slot, settings in self._overridden.items():
+            self._write(slot, settings)
+        self._overridden.clear()
+
+    def _write(self, slot: int, settings: Mapping[str, float]) -> None:
+        for name, value in settings.items():
+            self.slots[name][slot] = value
         if self.mirror:
             self.mirror.forget(slot)
 

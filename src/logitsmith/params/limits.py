@@ -15,6 +15,9 @@ MAX_GRAMMAR_BYTES = 256 * 1024  # a schema, regex, list of choices or grammar
 MAX_CUSTOM_BYTES = 4 * 1024 * 1024  # each of `processors` and `extra_args`, as JSON
 MAX_JSON_DEPTH = 64
 MAX_REQ_ID_LENGTH = 256  # characters in the key of a request's telemetry
+MAX_RECORD_BYTES = 1024  # what one processor keeps for one token, as JSON
+MAX_CONFIDENCE_WINDOW = 2**15
+MAX_LOOP_LENGTH = 2**14  # tokens in all the copies that `repetition_detection` looks for
 
 PREPARE_SECONDS = 10.0
 MAX_BODY_BYTES = 16 * 1024 * 1024

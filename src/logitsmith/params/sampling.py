@@ -8,6 +8,7 @@ from pydantic import Field
 
 from logitsmith.params import limits
 from logitsmith.params.bulk import Items, field_keys, limit_unknown_keys
+from logitsmith.params.controls import ConfidenceWindow, LoopPattern, StepSettings
 from logitsmith.params.errors import brief, from_validation_error, refusal
 from logitsmith.params.structured import StructuredOutputs
 from logitsmith.params.types import (
@@ -30,6 +31,7 @@ from logitsmith.params.types import (
     TextOrTokens,
     TokenIds,
     TokenPhrase,
+    TopK,
     parse_json,
 )
 
@@ -128,6 +130,9 @@ class SamplingParams(pydantic.BaseModel):
     structured_outputs_after_thinking: bool = _parameter(
         False, "processors", "Let the model think freely, and start `structured_outputs` when it stops."
     )
+    after_thinking: StepSettings | None = _parameter(
+        None, "processors", "Temperature and truncation parameters that replace the request's own once thinking ends."
+    )
     processors: CustomArguments | None = _parameter(
         None, "processors", "Turn registered processors on: `{name: config}`."
     )
@@ -148,9 +153,7 @@ class SamplingParams(pydantic.BaseModel):
         0.0, "truncation", "Keep logits within this many standard deviations of the largest, at any temperature."
     )
     min_p: Fraction = _parameter(0.0, "truncation", "Keep tokens with at least this share of the top probability.")
-    top_k: Annotated[int, Field(ge=-1), NUMERIC] = _parameter(
-        0, "truncation", "Keep this many of the likeliest tokens; 0 and -1 keep all."
-    )
+    top_k: TopK = _parameter(0, "truncation", "Keep this many of the likeliest tokens; 0 and -1 keep all.")
     top_p: Fraction = _parameter(
         1.0, "truncation", "Keep the fewest likeliest tokens whose mass reaches this; 0 keeps one."
     )
@@ -161,6 +164,28 @@ class SamplingParams(pydantic.BaseModel):
         0.0, "truncation", "How often to exclude the top choices (XTC), for less predictable prose."
     )
     xtc_threshold: Fraction = _parameter(0.1, "truncation", "The probability from which a token is a top choice.")
+
+    mirostat: Annotated[Literal[0, 2], NUMERIC] = _parameter(
+        0, "feedback", "2 turns on mirostat 2, which truncates so as to hold the output's surprise steady."
+    )
+    mirostat_tau: Annotated[float, Field(ge=0, le=1000), NUMERIC] = _parameter(
+        5.0, "feedback", "The surprise that mirostat aims for, in bits a token."
+    )
+    mirostat_eta: Annotated[float, Field(ge=0, le=1000), NUMERIC] = _parameter(
+        0.1, "feedback", "How fast mirostat corrects itself."
+    )
+    adaptive_target: Annotated[float, Field(le=1), NUMERIC] = _parameter(
+        -1.0, "feedback", "From 0, favour the tokens whose probability is near this (adaptive-p); negative is off."
+    )
+    adaptive_decay: Fraction = _parameter(0.9, "feedback", "How long adaptive-p remembers the tokens it has drawn.")
+    confidence_stop: ConfidenceWindow | None = _parameter(
+        None, "feedback", "Stop when the model has been unsure for a while: `threshold`, `window` and `top`."
+    )
+    repetition_detection: LoopPattern | None = _parameter(
+        None,
+        "feedback",
+        "Stop a loop, or end the thinking it is in: `max_pattern_size`, `min_pattern_size`, `min_count`.",
+    )
 
     seed: Annotated[int, Field(ge=-(2**63), le=2**63 - 1), NUMERIC] | None = _parameter(
         None, "draw", "Make the draws repeatable; -1 means no seed."
@@ -174,6 +199,7 @@ class SamplingParams(pydantic.BaseModel):
     )
     prompt_logprobs: Logprobs | None = _parameter(None, "observe", "As raw `logprobs`, for the prompt's tokens.")
     stats: bool = _parameter(False, "observe", "Report each token's logit, entropy and log-normalisers.")
+    return_sampling_mask: bool = _parameter(False, "observe", "Report the ids that each token could have been.")
 
     def __init__(self, /, **fields: Any) -> None:
         known = field_keys(type(self))

@@ -119,6 +119,7 @@ NonNegative = Annotated[float, Field(ge=0), NUMERIC]
 Fraction = Annotated[float, Field(ge=0, le=1), NUMERIC]
 Mass = Annotated[float, Field(gt=0, le=1), NUMERIC]
 Cutoff = Annotated[float, Field(ge=0, lt=1), NUMERIC]
+TopK = Annotated[int, Field(ge=-1), NUMERIC]
 Penalty = Annotated[float, Field(ge=-2, le=2), NUMERIC]
 Logprobs = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS), NUMERIC]
 

@@ -13,7 +13,7 @@ from logitsmith.contracts.processor import overrides
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import one_line, refusal
 from logitsmith.params.sampling import NESTED_KEY
-from logitsmith.processors import BUILT_INS
+from logitsmith.processors import BUILT_INS, NAME_HOLDERS
 from logitsmith.processors.field_processor import FieldProcessor
 from logitsmith.processors.phrases.bad_words import BadWords
 from logitsmith.registry import loading
@@ -131,7 +131,8 @@ def _required(model: type[pydantic.BaseModel]) -> list[str]:
 
 
 def _same_name(other: Any, processor: type[Processor]) -> bool:
-    return issubclass(other, Processor) and other.name == processor.name
+    holds_its_name = other in NAME_HOLDERS or other not in BUILT_INS
+    return holds_its_name and issubclass(other, Processor) and other.name == processor.name
 
 
 def _origin(processor: Any) -> tuple[str, Any]:

@@ -1,10 +1,13 @@
 """One processor of one sequence, and every call that the sampler makes into it."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
-from logitsmith.contracts import DenseRow, Edits, History, Processor, Vocabulary
-from logitsmith.contracts.processor import overrides, take_note
+import torch
+
+from logitsmith.contracts import DenseRow, DrawnToken, Edits, History, Processor, Vocabulary
+from logitsmith.contracts.processor import dense_row, overrides, take_note
 from logitsmith.registry.registry import Use
 from logitsmith.sampler.failures import failure_in
 from logitsmith.sampler.random_stream import ProcessorRandom
@@ -13,7 +16,7 @@ Notes = dict[str, Any]  # one token's notes, by the name of the processor that l
 
 
 class ProcessorInstance:
-    """An exception in `edit`, `accept` or `rollback` is raised again as a `RowFailure` that names the processor."""
+    """An exception in one of its methods is raised again as a `RowFailure` that names the processor."""
 
     __slots__ = ("_history", "_random", "_vocabulary", "cls", "config", "name", "prepared", "processor")
     processor: Processor
@@ -46,11 +49,20 @@ class ProcessorInstance:
             if note := take_note(self.processor):
                 notes[self.name] = json.loads(note)
 
-    def dense_row(self) -> DenseRow:
+    def dense_row(self, read_raw_logits: Callable[[], torch.Tensor]) -> DenseRow:
         """What the class's `apply` is given for this sequence's row. Call `collect_note` afterwards."""
         self._random.drawn = 0
         take_note(self.processor)  # from an `apply` that raised
-        return DenseRow(self.processor, self._history)
+        return dense_row(self.processor, self._history, read_raw_logits)
+
+    def observe(self, token: DrawnToken, notes: Notes) -> None:
+        self._random.drawn = 0
+        try:
+            self.processor.observe_token(self._history, token)
+        except Exception as error:
+            raise failure_in(self.name, error) from error
+        finally:
+            self.collect_note(notes)
 
     def accept(self, token: int, notes: Notes) -> None:
         try:

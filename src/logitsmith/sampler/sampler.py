@@ -27,6 +27,7 @@ from logitsmith.params.errors import brief
 from logitsmith.registry.registry import Registry
 from logitsmith.sampler.admission.admission import Admission
 from logitsmith.sampler.arguments import checked_logits, token_array, token_list
+from logitsmith.sampler.observations import Observations
 from logitsmith.sampler.observers.telemetry import TelemetryObserver
 from logitsmith.sampler.pipeline.commit import UndoOnInterrupt, commit_lists
 from logitsmith.sampler.pipeline.dense import DenseProcessors
@@ -73,7 +74,7 @@ class Sampler:
         self._admission = Admission(self.vocabulary, self._registry, self._state, seed, has_telemetry=bool(telemetry))
         self._dense = DenseProcessors(self._registry, self.vocabulary, self._backend, self._state, self._device)
         self._observer = TelemetryObserver(telemetry)
-        self._pipeline = Pipeline(self._backend, self._state, self._dense, self._observer)
+        self._pipeline = Pipeline(self.vocabulary, self._backend, self._state, self._dense, self._observer)
         self._sequences: dict[Hashable, Sequence] = {}
 
     def __len__(self) -> int:
@@ -108,7 +109,7 @@ class Sampler:
         return self._admission.prepare(params)
 
     def runs_after_temperature(self, params: SamplingParams) -> bool:
-        """Whether the request has an argmax-invariant processor, which `process` runs only if told `final`."""
+        """Whether the request has a processor that runs after it, which `process` runs only if told `final`."""
         return self._dense.any_after_temperature(use.processor for use in self._registry.resolve(params))
 
     def add(
@@ -126,8 +127,14 @@ class Sampler:
     def snapshot(self, request_id: Hashable) -> Snapshot:
         """The sequence as it stands, as plain data for `restore`."""
         sequence = self._up_to_date(request_id)
-        stream = sequence.stream
-        return Snapshot(sequence.params, sequence.prompt[:], sequence.output[:], stream.choice, tuple(stream.keys))
+        stream, observations = sequence.stream, sequence.observations and sequence.observations.copy()
+        tokens = sequence.prompt[:], sequence.output[:]
+        return Snapshot(sequence.params, *tokens, stream.choice, tuple(stream.keys), observations)
+
+    def stop_reason(self, request_id: Hashable) -> str | None:
+        """Why a processor ended the sequence, if one did at any committed token."""
+        observations = self._up_to_date(request_id).observations
+        return observations.stop[1] if observations and observations.stop else None
 
     def restore(self, request_id: Hashable, snapshot: Snapshot, seed: int | None = None) -> None:
         """Admit a sequence from any sampler's snapshot. Without a new `seed` it goes on just as the original would."""
@@ -136,7 +143,9 @@ class Sampler:
         stream = RandomStream(snapshot.choice, snapshot.random_keys)
         if (seed := _new_seed(seed)) is not None:
             stream.reseed(seed, len(snapshot.output_ids))
-        self._admit(request_id, snapshot.params, snapshot.prompt_ids, snapshot.output_ids, stream)
+        self._admit(
+            request_id, snapshot.params, snapshot.prompt_ids, snapshot.output_ids, stream, snapshot.observations
+        )
 
     def remove(self, request_id: Hashable) -> None:
         """Forget a sequence, if it is here. It may come back through `add` or `restore`."""
@@ -175,13 +184,11 @@ class Sampler:
     ) -> Processed:
         """For a host that draws the token: the logits after the processors and before the temperature.
 
-        With `final` every stage runs, and they are the log-probabilities that `step` would draw from.
+        With `final` every stage runs, and they are the log-probabilities that `step` would draw from. Either way, a row
+        whose processors observe its token or set a parameter is drawn here, and has only that token left.
         """
         stage = Stage.FINAL if final else Stage.EDITED
-        processed = self._pipeline.export(*self._checked(logits, request_ids, drafts), stage)
-        if final:
-            processed.logits.log_()
-        return processed
+        return self._pipeline.process(*self._checked(logits, request_ids, drafts), stage)
 
     def probabilities(
         self, logits: torch.Tensor, request_ids: Iterable[Hashable], *, drafts: DraftIds = None
@@ -259,11 +266,20 @@ class Sampler:
         return [TokenDetail(token, logprob, rank, packed_top(ids, top)) for token, logprob, rank, ids, top in scores]
 
     def _admit(
-        self, request_id: Hashable, params: SamplingParams, prompt_ids: Any, output_ids: Any, stream: RandomStream
+        self,
+        request_id: Hashable,
+        params: SamplingParams,
+        prompt_ids: Any,
+        output_ids: Any,
+        stream: RandomStream,
+        observed: Observations | None = None,
     ) -> None:
         if request_id in self._sequences:
             raise ValueError(f"request {brief(request_id)} is already in the sampler")
         sequence = self._admission.admit(request_id, params, prompt_ids, output_ids, stream)
+        if observed and sequence.observations:
+            sequence.observations.load(observed)
+            sequence.observations.cut(len(sequence.output))
         self._observer.open(sequence)
         sequence.open()
         self._sequences[request_id] = sequence

@@ -7,13 +7,19 @@ import numpy as np
 
 from logitsmith.contracts import DenseProcessor, History
 from logitsmith.contracts.processor import overrides
+from logitsmith.contracts.records import RecordStore
 from logitsmith.kernels.layout import NONE
 from logitsmith.kernels.state import State
-from logitsmith.params import SamplingParams
+from logitsmith.params import SamplingParams, limits
+from logitsmith.params.errors import brief
+from logitsmith.processors.field_processor import observes_raw_values
 from logitsmith.sampler.admission.plan import Plan
 from logitsmith.sampler.failures import RowFailure, failure_in, refusal_by
 from logitsmith.sampler.instance import Notes, ProcessorInstance
+from logitsmith.sampler.observations import Observations
 from logitsmith.sampler.random_stream import ProcessorRandom, RandomStream
+
+_NO_RECORDS = RecordStore()
 
 
 class Sequence:
@@ -33,18 +39,26 @@ class Sequence:
         self.prompt, self.output, self.stream = prompt, output, stream
         self.slot = NONE  # until `open`, and again once the sequence has failed or been removed
         self.error: str | None = None
+        self.observations = Observations({name: RecordStore() for name in plan.observers}) if plan.observers else None
         processors = [self._instantiate(index) for index in range(len(plan.uses))]
         self.sparse = [each for each in processors if overrides(each.cls, "edit")]
         self.dense = [each for each in processors if issubclass(each.cls, DenseProcessor)]
         self.stateful = [each for each in processors if overrides(each.cls, "accept")]
-        self.is_kernel_only = not processors and not plan.is_explained  # no Python runs for its row before the kernel
+        self.observers = [each for each in processors if overrides(each.cls, "observe_token")]
+        # How many of the likeliest tokens they are shown, or NONE if none of them needs the model's own distribution.
+        self.observed_top = max(map(_observed_top, self.observers)) if self.observers else NONE
+        # Whether a step runs no Python for its row, before the kernel or after it.
+        self.is_kernel_only = not processors and not plan.is_explained and not params.return_sampling_mask
         self.needs_after_append = False  # False if the slot's tally is all that a commit has to do
         self._key_will_change = False  # after a rewind to before the position at which a new seed was given
 
     def _instantiate(self, index: int) -> ProcessorInstance:
         use, future = self.plan.uses[index], self.plan.prepared.get(index)
         random = ProcessorRandom(self.stream, use.processor.name)
-        history = History(self.prompt, self.output, random.draw)
+        store = _NO_RECORDS
+        if self.observations and overrides(use.processor, "observe_token"):
+            store = self.observations.records[use.processor.name]
+        history = History(self.params, self.prompt, self.output, store, random.draw)
         instance = ProcessorInstance(use, future.result() if future else None, self.plan.vocabulary, history, random)
         try:
             instance.build()
@@ -72,6 +86,8 @@ class Sequence:
         """Start afresh from the tokens, whatever a failure or an interrupt has left half done."""
         # Fail first, which frees the slot. If the rebuild is itself interrupted, the sequence then stays failed.
         self.fail("an interrupt left the sequence's state unfinished")
+        if self.observations:
+            self.observations.cut(len(self.output))
         for instance in self.stateful:
             try:
                 instance.build()
@@ -93,10 +109,16 @@ class Sequence:
         except RowFailure as failure:
             self.output.pop()
             self.fail(failure)
+            return
+        if self.observations:
+            self.observations.commit(len(self.output) - 1, self.output[-1])
 
     def rewind_to(self, length: int) -> None:
         """Keep the first `length` output tokens. A failed sequence is rebuilt from those, and so lives again."""
         count = len(self.output) - length
+        if count and self.observations:
+            self.observations.cut(length)
+            self.observations.drawn = []
         if self.error:
             del self.output[length:]
             self.rebuild()
@@ -126,7 +148,8 @@ class Sequence:
 
     def _update_needs(self) -> None:
         self._key_will_change = self.stream.changes_after(len(self.output))
-        self.needs_after_append = bool(self.stateful or self.plan.penalty_window or self._key_will_change)
+        has_work = self.stateful or self.observers or self.plan.penalty_window
+        self.needs_after_append = bool(has_work or self._key_will_change)
 
     def _slide_penalty_window(self, change: int) -> None:
         """Count out (-1) or back in (1) the token that the last output token pushes out of the penalty window."""
@@ -135,3 +158,11 @@ class Sequence:
             token, count = (self.prompt[index], 0) if index < 0 else (self.output[index], change)
             pair = np.array([self.slot]), np.array([token])
             self._state.tally(*pair, position_delta=0, seen_delta=change, count_delta=count)
+
+
+def _observed_top(instance: ProcessorInstance) -> int:
+    count = instance.processor.observed_top
+    if type(count) is not int or not 0 <= count <= limits.MAX_LOGPROBS:
+        problem = ValueError(f"observed_top must be from 0 to {limits.MAX_LOGPROBS}, got {brief(count)}")
+        raise refusal_by(instance.cls, problem)
+    return count if observes_raw_values(instance.cls) else NONE

@@ -1,12 +1,15 @@
 """A sequence as plain data."""
 
 from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from logitsmith.contracts.records import Records, RecordStore
 from logitsmith.params import SamplingParams
+from logitsmith.sampler.observations import Observation, Observations
 
-_VERSION = 1
+_VERSION = 2  # version 1 had no observations
 
 
 @dataclass(frozen=True)
@@ -18,16 +21,38 @@ class Snapshot:
     output_ids: "array[int]" = field(repr=False)
     choice: int
     random_keys: tuple[tuple[int, int], ...]  # each key of the random stream, after the position where it starts
+    observations: Observations | None = field(default=None, repr=False)
+
+    @property
+    def records(self) -> Mapping[str, Sequence[Any]]:
+        """The `history.records` of each of the request's processors that observes tokens, by its name."""
+        stores = self.observations.records if self.observations else {}
+        return {name: Records(store, self.output_ids) for name, store in stores.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only the parameters that were given are stored, so that a later release with more of them can load it."""
         given = self.params.model_dump(exclude_unset=True)
         rest = self.prompt_ids, self.output_ids, self.choice, self.random_keys
-        return load, (_VERSION, type(self.params), given, *rest)
+        return load, (_VERSION, type(self.params), given, *rest, self.observations and _as_data(self.observations))
 
 
 def load(version: int, params_class: type[SamplingParams], given: dict[str, Any], *rest: Any) -> Snapshot:
     """Stored pickles name this function and `SamplingParams`, so both must stay importable from where they are."""
-    if version != _VERSION:
-        raise ValueError(f"the snapshot has version {version}, but this logitsmith reads version {_VERSION}")
-    return Snapshot(params_class(**given), *rest)
+    if version not in (1, _VERSION):
+        raise ValueError(f"the snapshot has version {version}, but this logitsmith reads versions 1 and {_VERSION}")
+    if version == 1:
+        return Snapshot(params_class(**given), *rest)
+    prompt_ids, output_ids, choice, random_keys, observed = rest
+    observations = observed and _from_data(*observed)
+    return Snapshot(params_class(**given), prompt_ids, output_ids, choice, random_keys, observations)
+
+
+def _as_data(observations: Observations) -> tuple[Any, ...]:
+    """With no class of ours in it, so that a stored pickle does not fix their names."""
+    stores = {name: (store.kinds, store.numbers, store.texts) for name, store in observations.records.items()}
+    return stores, observations.stop, [tuple(each) for each in observations.drawn]
+
+
+def _from_data(stores: dict[str, Any], stop: tuple[int, str] | None, drawn: list[Any]) -> Observations:
+    records = {name: RecordStore(*parts) for name, parts in stores.items()}
+    return Observations(records, stop, [Observation(*each) for each in drawn])

@@ -1,6 +1,6 @@
 """What a step returns."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +19,15 @@ class Processed:
 
     logits: torch.Tensor  # float32 [rows, vocab], and the caller's own; all minus infinity in a row that failed
     row_errors: dict[int, str]  # the cause for each such row
+    # The rows with one token left, the one that `step` would draw: their processors observe it or set a parameter.
+    drawn_rows: list[int]
+    row_stops: dict[int, str]  # as in `Step`
+
+
+class Stop(NamedTuple):
+    row: int
+    request_id: Hashable
+    reason: str
 
 
 class StepResult(NamedTuple):
@@ -29,6 +38,8 @@ class StepResult(NamedTuple):
     row_errors: dict[int, str]
     errors: dict[Hashable, str]  # by request id
     withdrawn: list[int]  # failed rows that had a token: an `accept` raised, or an earlier step on the device failed
+    stops: list[Stop]
+    sampling_masks: Mapping[int, Any]  # packed, by row
 
 
 def blank(outcome: Outcome, rows: list[int]) -> None:
@@ -55,11 +66,11 @@ class Step:
     for the value, or failed.
     """
 
-    __slots__ = ("_outcome", "_result", "token_ids")
+    __slots__ = ("_may_stop", "_outcome", "_result", "token_ids")
 
-    def __init__(self, outcome: Outcome, result: StepResult | Callable[[], StepResult]) -> None:
+    def __init__(self, outcome: Outcome, result: StepResult | Callable[[], StepResult], may_stop: bool = True) -> None:
         """On a device the result is not yet known, and comes as a function that waits for it."""
-        self._outcome, self._result = outcome, result
+        self._outcome, self._result, self._may_stop = outcome, result, may_stop
         self.token_ids: torch.Tensor = _copy(outcome.tokens)  # int64 [rows]; -1 for a row that failed
 
     logprobs = _column(Value.LOGPROB, "Each chosen token's logprob.")
@@ -89,11 +100,24 @@ class Step:
         """The cause for each failed row. With drafts, a request has several rows and only some may fail."""
         return dict(self._wait().row_errors)
 
+    @property
+    def stopped(self) -> dict[Hashable, str]:
+        """The reason for each request that a processor has ended with this token. Removing it is up to the caller."""
+        return {stop.request_id: stop.reason for stop in reversed(self._stops())}  # of several rows, the first wins
+
+    @property
+    def row_stops(self) -> dict[int, str]:
+        """The same reasons by row. With drafts, a row counts only if each draft before it was the token drawn."""
+        return {stop.row: stop.reason for stop in self._stops()}
+
+    def _stops(self) -> list[Stop]:
+        return self._wait().stops if self._may_stop else []
+
     def detail(self, row: int) -> TokenDetail:
         """What the row's request asked to know of its token."""
         result = self._wait()
         row = range(len(result.outcome.tokens))[row]
-        return _token_detail(result.outcome, row, dict(result.notes.get(row, ())))
+        return _token_detail(result.outcome, row, dict(result.notes.get(row, ())), result.sampling_masks.get(row))
 
     def _wait(self) -> StepResult:
         if not isinstance(self._result, StepResult):
@@ -105,13 +129,13 @@ class Step:
         return self._result
 
 
-def _token_detail(outcome: Outcome, row: int, notes: dict[str, Any]) -> TokenDetail:
+def _token_detail(outcome: Outcome, row: int, notes: dict[str, Any], mask: Any) -> TokenDetail:
     token = int(outcome.tokens[row])
     if token == NONE:
         return TokenDetail(NONE)
-    logprob, rank, logit, entropy, log_z, scaled = (None if v != v else v for v in outcome.values[row].tolist())
+    logprob, rank, _, logit, entropy, log_z, scaled = (None if v != v else v for v in outcome.values[row].tolist())
     top = None
     if rank is not None:
         count = np.count_nonzero(outcome.top_tokens[row] != NONE)  # the padding comes last
         rank, top = int(rank), packed_top(outcome.top_tokens[row, :count], outcome.top_logprobs[row, :count])
-    return TokenDetail(token, logprob, rank, top, logit, entropy, log_z, scaled, notes)
+    return TokenDetail(token, logprob, rank, top, logit, entropy, log_z, scaled, notes, mask)

@@ -103,6 +103,8 @@ def _finish(job: Any, number: int, slot: Slot, raw: Row, row: Row, temperature: 
     token = draw(row, scale_of(temperature), uniform(slot, DRAW_LANE))
     longs(job.tokens)[number] = token
     values = doubles(job.values + number * _VALUES * 8)
+    if slot.observed:
+        report.sampled_logprob(row, temperature, token, values)
     if slot.stats:
         report.statistics(raw, _fixed_temperature(slot), token, values)
     if slot.logprobs != NONE:
@@ -124,11 +126,11 @@ def _run(job: Any, index: int, raw: Row, row: Row) -> int:
     if peak_of(row) == -math.inf:
         return Status.EMPTY.value
 
-    temperature, to_the_end = 1.0, job.stage == SAMPLE or job.stage == Stage.FINAL.value
+    temperature, to_the_end = 1.0, job.stage == SAMPLE or job.stage >= Stage.TRUNCATED.value
     if slot.temperature == 0:
         if to_the_end:
             keep_best(row)
-    elif job.stage != Stage.EDITED.value:
+    elif job.stage != Stage.EDITED.value and stage != Stage.TRUNCATED.value:
         if stage != Stage.SCALED.value:
             temperature = before_invariants(row, slot)
         if to_the_end:
@@ -137,7 +139,8 @@ def _run(job: Any, index: int, raw: Row, row: Row) -> int:
     if job.stage == SAMPLE:
         _finish(job, number, slot, raw, row, temperature)
     else:
-        report.export(row, temperature, to_the_end, floats(job.exported + index * job.vocab_size * 4), job.vocab_size)
+        output = floats(job.exported + index * job.vocab_size * 4)
+        report.export(row, temperature, job.stage == Stage.FINAL.value, output, job.vocab_size)
     return Status.OK.value
 
 

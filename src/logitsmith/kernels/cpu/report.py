@@ -14,7 +14,7 @@ from logitsmith.kernels.cpu.vector import LANES, count_bits, load, lowest_bit, m
 from logitsmith.kernels.cpu.weights import UNIT_SCALE, exp2, exponents, scale_of, total_weight, weight_and_depth
 from logitsmith.kernels.layout import Value
 
-_LOGPROB, _RANK, _LOGIT, _ENTROPY, _LOG_Z, _LOG_Z_TEMPERATURE = (column.value for column in Value)
+_LOGPROB, _RANK, _SAMPLED_LOGPROB, _LOGIT, _ENTROPY, _LOG_Z, _LOG_Z_TEMPERATURE = (column.value for column in Value)
 _HUGE = sys.float_info.max
 
 
@@ -80,6 +80,12 @@ def logprobs(
     values[_LOGPROB], values[_RANK] = _finite((logit - peak) / temperature - log_total), _rank(row, token, logit)
     for index in range(_likeliest(row, count, tokens, top) if count else 0):
         top[index] = _finite((top[index] - peak) / temperature - log_total)
+
+
+@spliced
+def sampled_logprob(row: Row, temperature: float, token: int, values: Doubles) -> None:
+    gap = logit_at(row, token) - np.float64(peak_of(row))
+    values[_SAMPLED_LOGPROB] = _finite(gap / temperature - math.log(total_weight(row, scale_of(temperature))))
 
 
 @spliced

@@ -12,7 +12,7 @@ from logitsmith.kernels.gpu.rows import Row, ids_in, load_blocks, load_raw, open
 from logitsmith.kernels.layout import Mode, Value
 
 _RAW, _TEMPERATURE, _PROCESSED = (tl.constexpr(int(mode)) for mode in Mode)
-_LOGPROB, _RANK, _LOGIT, _ENTROPY, _LOG_Z, _LOG_Z_TEMPERATURE = (tl.constexpr(int(value)) for value in Value)
+_LOGPROB, _RANK, _, _LOGIT, _ENTROPY, _LOG_Z, _LOG_Z_TEMPERATURE = (tl.constexpr(int(value)) for value in Value)
 _GROUP = tl.constexpr(32)  # likeliest tokens taken at a time
 
 

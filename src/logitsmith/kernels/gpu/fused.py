@@ -60,7 +60,7 @@ def _for_kernels(state: State, rows: Rows) -> Flags:
     core = (temperature >= _TEMPERATURES[0]) & (temperature <= _TEMPERATURES[1]) & (settings["typical_p"] == 1)
     for name in _FURTHER:
         core &= settings[name] == 0
-    taken: Flags = (core | (temperature == 0)) & (rows.slots != NONE)
+    taken: Flags = (core | (temperature == 0)) & (rows.slots != NONE) & (settings["observed"] == 0)
     if rows.extras is not None:
         taken &= rows.extras["stage"] == Stage.RAW
     return taken

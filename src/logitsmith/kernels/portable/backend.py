@@ -49,7 +49,7 @@ class PortableBackend:
 def _at(batch: Batch, stage: Stage) -> Tensor:
     if stage == Stage.FINAL:
         return batch.probabilities().float()
-    return batch.scaled() if stage == Stage.SCALED else batch.logits.clone()
+    return batch.logits.clone() if stage == Stage.EDITED else batch.scaled()
 
 
 def _chunks(logits: Tensor, slots: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
@@ -72,8 +72,11 @@ class _Results:
         if (which := batch.settings["logprobs"] != NONE).any():
             index, width = send(chunk[which], tokens.device), int(batch.settings["logprobs"].max())
             own, top, values = outputs.logprobs(outputs.described(batch, which), self.tokens[index, None], width)
-            self.values[index, : Value.LOGIT] = own
+            self.values[index, : Value.RANK + 1] = own
             self.top_tokens[index, :width], self.top_logprobs[index, :width] = top, values
+        if (which := batch.settings["observed"] != 0).any():
+            index = send(chunk[which], tokens.device)
+            self.values[index, Value.SAMPLED_LOGPROB] = outputs.logprob(batch.select(which), self.tokens[index, None])
         if (which := batch.settings["stats"] != 0).any():
             index = send(chunk[which], tokens.device)
             self.values[index, Value.LOGIT :] = outputs.statistics(batch, which, self.tokens[index, None])

@@ -42,6 +42,12 @@ def described(batch: Batch, which: Flags) -> Distribution:
     )
 
 
+def logprob(rows: Distribution, tokens: Tensor) -> Tensor:
+    """[rows]: the chosen token's logprob."""
+    scores = rows.scores()
+    return finite(scores.gather(1, tokens)[:, 0] - scores.exp_().sum(1).log())
+
+
 def logprobs(rows: Distribution, tokens: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
     """The chosen token's logprob and rank as [rows, 2], then the likeliest tokens and their logprobs."""
     scores = rows.scores()

@@ -103,14 +103,14 @@ RULES = (
     *_temperatures(Stage.SCALED, last=False),
     _truncation("top_n_sigma", 0, Stage.SCALED, rules.top_n_sigma),
     _truncation("min_p", 0, Stage.SCALED, rules.min_p),
-    Rule("greedy", Stage.FINAL, _is_greedy, _on_rows(rules.greedy)),
-    _truncation("top_k", 0, Stage.FINAL, rules.top_k),
-    _truncation("top_p", 1, Stage.FINAL, rules.top_p),
-    _truncation("typical_p", 1, Stage.FINAL, rules.typical_p),
-    _truncation("epsilon_cutoff", 0, Stage.FINAL, rules.epsilon_cutoff),
-    _truncation("eta_cutoff", 0, Stage.FINAL, rules.eta_cutoff),
-    Rule("xtc", Stage.FINAL, _sampled(_xtc_fires), _on_rows(rules.xtc)),
-    *_temperatures(Stage.FINAL, last=True),
+    Rule("greedy", Stage.TRUNCATED, _is_greedy, _on_rows(rules.greedy)),
+    _truncation("top_k", 0, Stage.TRUNCATED, rules.top_k),
+    _truncation("top_p", 1, Stage.TRUNCATED, rules.top_p),
+    _truncation("typical_p", 1, Stage.TRUNCATED, rules.typical_p),
+    _truncation("epsilon_cutoff", 0, Stage.TRUNCATED, rules.epsilon_cutoff),
+    _truncation("eta_cutoff", 0, Stage.TRUNCATED, rules.eta_cutoff),
+    Rule("xtc", Stage.TRUNCATED, _sampled(_xtc_fires), _on_rows(rules.xtc)),
+    *_temperatures(Stage.TRUNCATED, last=True),
 )
 
 

@@ -44,7 +44,7 @@ class Trace:
         self._batch.logits[0] = logits
 
     def scale(self) -> None:
-        """Divide the logits by the temperature, as for a processor that runs at `Stage.SCALED`."""
+        """Divide the logits by the temperature, as for a processor that runs after it."""
         self._batch.logits = self._batch.scaled()
         self._batch.temperature = torch.ones_like(self._batch.temperature)
 

@@ -7,13 +7,8 @@ import pydantic
 from logitsmith.contracts import Edits, History, Vocabulary
 from logitsmith.params import SamplingParams
 from logitsmith.processors.field_processor import FieldProcessor
-from logitsmith.processors.thinking.markers import Marker, MarkerConfig, Markers, Place, token_ids
-
-
-class Closing(NamedTuple):
-    markers: Markers
-    tokens: tuple[int, ...]  # the closing phrase, then the first end marker
-    marker_at: int  # where that marker starts in `tokens`
+from logitsmith.processors.thinking.closing import Closing, leaves_no_room_to_think
+from logitsmith.processors.thinking.markers import Marker, MarkerConfig, Place
 
 
 class Usage(NamedTuple):
@@ -38,7 +33,7 @@ class ThinkingBudget(FieldProcessor):
 
     @classmethod
     def config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
-        if params.thinking_token_budget is None or _leaves_no_room_to_think(params):
+        if params.thinking_token_budget is None or leaves_no_room_to_think(params):
             return None
         return {
             "budget": params.thinking_token_budget,
@@ -48,22 +43,16 @@ class ThinkingBudget(FieldProcessor):
 
     @classmethod
     def prepare(cls, config: Config, vocabulary: Vocabulary) -> Closing:
-        markers = Markers(config.markers, vocabulary)
-        phrase = (
-            token_ids(config.closing_phrase, vocabulary, "thinking_closing_phrase") if config.closing_phrase else ()
-        )
-        return Closing(markers, phrase + markers.end_ids[0], len(phrase))
+        return Closing.of(config.markers, config.closing_phrase, vocabulary)
 
     def __init__(self) -> None:
         place, in_prompt = self.prepared.markers.after_prompt(self.prompt_ids)
-        self._usages = [
-            self._close_if_spent(Usage(place, 0, in_prompt))
-        ]  # before each output token, and after the last
+        # Before each output token, and after the last.
+        self._usages = [self._close_if_spent(Usage(place, 0, in_prompt))]
 
     def edit(self, history: History, edits: Edits) -> None:
         if (closed := self._usages[-1].closed) is not None:
-            edits.prefer(self.prepared.tokens[closed])
-            edits.prefer(self.prepared.tokens[self.prepared.marker_at])  # if that is masked, cut the phrase short
+            self.prepared.prefer(closed, edits)
 
     def accept(self, token_id: int) -> None:
         markers, last = self.prepared.markers, self._usages[-1]
@@ -73,7 +62,7 @@ class ThinkingBudget(FieldProcessor):
         elif last.closed is None:
             usage = Usage(place, last.earlier, last.current + last.place.inside)
         else:
-            usage = Usage(place, last.earlier, last.current, self._closed_after(last.closed, token_id))
+            usage = Usage(place, last.earlier, last.current, self.prepared.after(last.closed, token_id))
         self._usages.append(self._close_if_spent(usage))
 
     def rollback(self, count: int) -> None:
@@ -85,12 +74,6 @@ class ThinkingBudget(FieldProcessor):
             return usage
         begun = self._marker_tokens(usage.place.tail)
         return usage._replace(closed=self.prepared.marker_at + begun if begun else 0)
-
-    def _closed_after(self, closed: int, token_id: int) -> int:
-        _, tokens, marker_at = self.prepared
-        if token_id == tokens[closed]:
-            return closed + 1 if closed + 1 < len(tokens) else marker_at
-        return marker_at + (token_id == tokens[marker_at])
 
     def _block_length(self, usage: Usage) -> int:
         """The tokens of a block that the next token ends."""
@@ -106,9 +89,3 @@ class ThinkingBudget(FieldProcessor):
             if spelled.lstrip() == tail.lstrip():
                 return count
         return 0
-
-
-def _leaves_no_room_to_think(params: SamplingParams) -> bool:
-    """Whether the whole output is JSON or a choice. A closing phrase would then land inside one of its strings."""
-    language = params.structured_outputs
-    return bool(language and not (params.structured_outputs_after_thinking or language.regex or language.grammar))

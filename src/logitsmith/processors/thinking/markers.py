@@ -66,6 +66,10 @@ class Markers:
         last_of_opener = bisect_left(list(accumulate(map(len, pieces))), len(text) - len(thought))
         return Place(True, self._tail(thought[-max(map(len, self.ends)) :], True)), len(pieces) - last_of_opener - 1
 
+    def ends_in_prompt(self, prompt_ids: Sequence[int]) -> bool:
+        """Whether the assistant's turn already holds the end of a block, as templates write to turn thinking off."""
+        return bool(self._finders[True].search(b"".join(map(self.spell, self._turns.last(prompt_ids)))))
+
     def overshoots(self, tail: bytes, token: int) -> bool:
         """Whether the token would end the block and go on past the marker."""
         text = tail + self.spell(token)

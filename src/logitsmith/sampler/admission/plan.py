@@ -4,7 +4,7 @@ import math
 import operator
 import struct
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitsmith.contracts import Vocabulary
+from logitsmith.contracts.processor import overrides
 from logitsmith.contracts.vocabulary import known_tokens
 from logitsmith.kernels import bitmask
 from logitsmith.kernels.layout import ENTRY, EXEMPT, NONE, SLOT, STOPS, Mode
@@ -33,6 +34,7 @@ _TOKEN_FIELDS = (
     "penalty_exempt_ids",
     "no_repeat_ngram_exempt_ids",
 )
+_LEAST_MASS = 1e-30  # the kernels need some mass for top-p to reach, and the likeliest token has this much
 _NO_ENTRIES = np.zeros(0, ENTRY)
 _SLOT_NAMES = SLOT.names or ()
 _SLOT_VALUES = operator.itemgetter(*_SLOT_NAMES)
@@ -55,6 +57,7 @@ class Plan:
     log_target: Target | None  # where telemetry goes, if the request is logged
     is_explained: bool
     has_grouped_processor: bool
+    observers: list[str]  # the names of the processors that observe tokens
     uses: list[Use]  # each processor that is on, with its config
     prepared: dict[int, Future[Any]] = field(default_factory=dict)  # by index in `uses`
 
@@ -73,7 +76,10 @@ def make_plan(params: SamplingParams, vocabulary: Vocabulary, uses: list[Use], l
     if len(bans) < len(words):
         uses = [Use(BadWords, Endings(word for word in words if len(word) > 1)), *uses]
     stops = frozenset((*vocabulary.eos_token_ids, *ids.get("stop_token_ids", ())) if params.min_tokens else ())
-    settings = _settings(params, vocabulary.size, stats=params.stats or log_target is not None)
+    observers = _observers(uses) if uses else []
+    settings = _settings(
+        params, vocabulary.size, stats=params.stats or log_target is not None, observed=bool(observers)
+    )
     return Plan(
         vocabulary=vocabulary,
         settings=settings,
@@ -86,8 +92,17 @@ def make_plan(params: SamplingParams, vocabulary: Vocabulary, uses: list[Use], l
         log_target=log_target,
         is_explained=isinstance(params, Explained),
         has_grouped_processor=any(issubclass(use.processor, GroupedProcessor) for use in uses),
+        observers=observers,
         uses=uses,
     )
+
+
+def _observers(uses: list[Use]) -> list[str]:
+    names = [use.processor.name for use in uses]
+    if len(set(names)) < len(names):  # notes and records go by name
+        twice = next(name for name in names if names.count(name) > 1)
+        raise InvalidRequest(f"{twice}: must not be set together with the processor of the same name", twice)
+    return [use.processor.name for use in uses if overrides(use.processor, "observe_token")]
 
 
 def _distinct(given: Collection[int], vocabulary: Vocabulary, name: str) -> list[int]:
@@ -115,21 +130,31 @@ def _tallied(entries: NDArray[np.void], tokens: NDArray[np.int32], outputs: int)
     return merged
 
 
-def _settings(params: SamplingParams, vocab_size: int, *, stats: bool) -> NDArray[np.void]:
+def _settings(params: SamplingParams, vocab_size: int, *, stats: bool, observed: bool) -> NDArray[np.void]:
     penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
     discourages = params.repetition_penalty >= 1 and params.frequency_penalty >= 0 and params.presence_penalty >= 0
     values = {
         **_BLANK_SLOT,
         **vars(params),
         "stats": stats,
+        "observed": observed,
         "penalised": penalties != (1, 0, 0) and params.penalty_last_n != 0,
         "lift": max([0.0, *(params.logit_bias or {}).values()]) if discourages else math.inf,
-        "top_k": params.top_k if 0 < params.top_k < vocab_size else 0,
-        "top_p": max(params.top_p, 1e-30),  # the kernels need some mass to reach, and the likeliest token has this much
+        **slot_settings({"top_k": params.top_k, "top_p": params.top_p}, vocab_size),
         "logprobs": NONE if params.logprobs is None else min(params.logprobs, vocab_size),
         "logprobs_mode": Mode[params.logprobs_mode.upper()],
     }
     return np.ndarray((), SLOT, _SLOT_PACKER.pack(*_SLOT_VALUES(values)))
+
+
+def slot_settings(given: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+    """Temperature and truncation parameters as a slot holds them."""
+    settings = dict(given)
+    if not 0 <= settings.get("top_k", 0) < vocab_size:
+        settings["top_k"] = 0
+    if settings.get("top_p", 1) < _LEAST_MASS:
+        settings["top_p"] = _LEAST_MASS
+    return settings
 
 
 def _entries(

@@ -15,6 +15,7 @@ from logitsmith.kernels.layout import NONE
 from logitsmith.kernels.portable import Trace
 from logitsmith.kernels.state import State
 from logitsmith.sampler.observers.explained import NOTE
+from logitsmith.sampler.observers.remarks import remarks
 from logitsmith.sampler.observers.replay import Replay
 from logitsmith.sampler.pipeline.inputs import StepInputs
 from logitsmith.sampler.sequence import Sequence
@@ -31,6 +32,7 @@ class Candidate(TypedDict):
 
 class StageReport(TypedDict):
     name: str
+    remark: str  # what a processor set, kept or stopped for; often empty
     left: int  # tokens, of the whole vocabulary
     removed: int
     moved: int
@@ -54,7 +56,8 @@ def add_notes(logits: Tensor, state: State, inputs: StepInputs, outcome: Outcome
         if (token := int(outcome.tokens[row])) != NONE:
             with torch.no_grad():
                 stages = _replay_stages(Replay(logits, state, inputs, row))
-            inputs.notes.setdefault(row, {})[NOTE] = _explanation(stages, token, inputs.layout.owners[row])
+            explanation = _explanation(stages, token, inputs.layout.owners[row], remarks(inputs, row))
+            inputs.notes.setdefault(row, {})[NOTE] = explanation
 
 
 class _AfterStage(NamedTuple):
@@ -82,14 +85,14 @@ def _after_stage(name: str, given: Tensor, trace: Trace) -> _AfterStage:
     return _AfterStage(name, trace.probabilities(), alive, given.isfinite() & ~alive, shifts, temperature)
 
 
-def _explanation(stages: list[_AfterStage], token: int, sequence: Sequence) -> Explanation:
+def _explanation(stages: list[_AfterStage], token: int, sequence: Sequence, said: dict[str, str]) -> Explanation:
     model = stages[0].probabilities
     ids = sorted({token, *_notable(stages)}, key=lambda each: (-float(model[each]), each))
     return {
         "piece": _piece(sequence, token),
         "candidates": [{"id": each, "text": _bytes(sequence, each).decode(errors="backslashreplace")} for each in ids],
         "drawn": ids.index(token),
-        "stages": [_report(stage, ids, model) for stage in stages],
+        "stages": [_report(stage, ids, model, said.get(stage.name, "")) for stage in stages],
     }
 
 
@@ -107,10 +110,11 @@ def _likeliest(probabilities: Tensor, among: Tensor, count: int) -> list[int]:
     return probabilities.where(among, -1.0).topk(count).indices.tolist() if count else []
 
 
-def _report(stage: _AfterStage, ids: list[int], model: Tensor) -> StageReport:
+def _report(stage: _AfterStage, ids: list[int], model: Tensor, remark: str) -> StageReport:
     pairs = zip(stage.probabilities[ids].tolist(), stage.alive[ids].tolist(), strict=True)
     return {
         "name": stage.name,
+        "remark": remark,
         "left": int(stage.alive.count_nonzero()),
         "removed": int(stage.removed.count_nonzero()),
         "moved": int(stage.shifts.count_nonzero()),

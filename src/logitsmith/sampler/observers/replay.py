@@ -52,9 +52,11 @@ class Replay:
             if name not in _MASKING_FIELDS:
                 self._edit(name)
                 yield name
-        for stage in (Stage.EDITED, Stage.SCALED, Stage.FINAL):
+        for stage in (Stage.EDITED, Stage.SCALED, Stage.TRUNCATED):
             yield from self.trace.advance(stage)
             yield from self._dense(stage)
+        shown = {*sparse, *(result.name for result in self._results)}
+        yield from (instance.name for instance in self._sequence.observers if instance.name not in shown)
 
     def _masks(self, sparse: list[str]) -> Iterator[str]:
         """The kernels' one rule `masks`, taken apart. A field may both ban tokens for good and have a processor."""
@@ -92,7 +94,7 @@ class Replay:
 
     def _dense(self, stage: Stage) -> Iterator[str]:
         results = [(name, result) for at, name, result in self._results if at == stage]
-        if results and stage == Stage.SCALED:
+        if results and stage != Stage.EDITED:
             self.trace.scale()
             self._given = self.trace.logits
         for name, result in results:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from logitsmith.kernels.layout import NONE
 from logitsmith.kernels.state import State
 from logitsmith.sampler.instance import Notes
+from logitsmith.sampler.observations import Observations
 from logitsmith.sampler.sequence import Sequence
 
 
@@ -52,12 +53,13 @@ class UndoOnInterrupt:
     The block may drop the last `dropping` tokens of an output, and append any.
     """
 
-    __slots__ = ("_dropped", "_dropping", "_lengths", "_sequences")
+    __slots__ = ("_dropped", "_dropping", "_lengths", "_observed", "_sequences")
 
     def __init__(self, sequences: list[Sequence], dropping: int = 0) -> None:
         self._sequences, self._dropping = sequences, dropping
         self._lengths = [NONE if each.error else len(each.output) for each in sequences]
         self._dropped = {each: each.output[-dropping:] for each in sequences} if dropping else {}
+        self._observed = _copy_observations(sequences) if dropping else ()
 
     def __enter__(self) -> None:
         pass
@@ -65,8 +67,14 @@ class UndoOnInterrupt:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             return
+        for observations, before in self._observed:
+            observations.load(before)
         for sequence, length in zip(self._sequences, self._lengths, strict=True):
             if length != NONE:
                 del sequence.output[length - self._dropping :]
                 sequence.output.extend(self._dropped.get(sequence, ()))
                 sequence.rebuild()
+
+
+def _copy_observations(sequences: list[Sequence]) -> list[tuple[Observations, Observations]]:
+    return [(each.observations, each.observations.copy()) for each in sequences if each.observations and not each.error]

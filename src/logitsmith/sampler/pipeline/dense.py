@@ -1,6 +1,6 @@
-"""Runs the processors that read logits, at the two points of a step where a row can leave the kernel."""
+"""Runs the processors that read logits, at the three points of a step where a row can leave the kernel."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from logitsmith.sampler.v1.driver import BatchDriver
 
 
 class DenseProcessors:
-    """The dense and batch processors of one sampler. Argmax-invariant ones run at Stage.SCALED, others at EDITED."""
+    """The dense and batch processors of one sampler."""
 
     def __init__(
         self, registry: Registry, vocabulary: Vocabulary, backend: Backend, state: State, device: torch.device
@@ -27,19 +27,25 @@ class DenseProcessors:
         self._backend, self._state = backend, state
         self._driver = BatchDriver(registry.batch_processors, vocabulary, device)
         self.has_batch_processors = bool(registry.batch_processors)
-        self._classes: dict[Stage, list[Any]] = {Stage.EDITED: [], Stage.SCALED: []}  # in the order registered
+        self._classes: dict[Stage, list[Any]] = {Stage.EDITED: [], Stage.SCALED: [], Stage.TRUNCATED: []}
         for cls in registry.ordered:
             if issubclass(cls, BatchProcessor | DenseProcessor):
-                is_invariant = (
-                    self._driver.is_invariant[cls] if issubclass(cls, BatchProcessor) else cls.argmax_invariant
-                )
-                self._classes[Stage.SCALED if is_invariant else Stage.EDITED].append(cls)
+                self._classes[self._stage_of(cls)].append(cls)
+
+    def _stage_of(self, cls: type[BatchProcessor] | type[DenseProcessor]) -> Stage:
+        if issubclass(cls, BatchProcessor):
+            return Stage.SCALED if self._driver.is_invariant[cls] else Stage.EDITED
+        if cls.after_truncation:
+            return Stage.TRUNCATED
+        return Stage.SCALED if cls.argmax_invariant else Stage.EDITED
 
     def any_after_temperature(self, used: Iterable[type]) -> bool:
-        """Whether any of these classes runs at Stage.SCALED, or any batch processor, as those see every request."""
-        return not {*used, *self._driver.classes}.isdisjoint(self._classes[Stage.SCALED])
+        """Whether any of these classes runs past Stage.EDITED, or any batch processor, as those see every request."""
+        late = (*self._classes[Stage.SCALED], *self._classes[Stage.TRUNCATED])
+        return not {*used, *self._driver.classes}.isdisjoint(late)
 
-    def run(self, logits: torch.Tensor, inputs: StepInputs, last: Stage) -> None:
+    def run(self, logits: torch.Tensor, inputs: StepInputs, last: Stage, to_the_end: Collection[int] = ()) -> None:
+        """Run the stages up to `last`, and the later ones too for the rows in `to_the_end`."""
         if not (inputs.layout.dense_rows or self.has_batch_processors):
             return
         by_class: dict[Any, dict[int, ProcessorInstance]] = {cls: {} for cls in self._driver.classes}
@@ -48,16 +54,21 @@ class DenseProcessors:
                 by_class.setdefault(instance.cls, {})[row] = instance
         self._driver.update(inputs)
         for stage, classes in self._classes.items():
-            if stage <= last and (calls := [(cls, by_class[cls]) for cls in classes if cls in by_class]):
-                self._run_stage(logits, inputs, stage, calls)
+            wanted = range(len(logits)) if stage <= last else to_the_end
+            if wanted and (calls := [(cls, by_class[cls]) for cls in classes if cls in by_class]):
+                self._run_stage(logits, inputs, stage, calls, wanted)
 
-    def _run_stage(self, logits: torch.Tensor, inputs: StepInputs, stage: Stage, calls: Calls) -> None:
-        rows = {row for row, slot in enumerate(inputs.rows.slots.tolist()) if slot != NONE}
+    def _run_stage(
+        self, logits: torch.Tensor, inputs: StepInputs, stage: Stage, calls: Calls, wanted: Collection[int]
+    ) -> None:
+        slots = inputs.rows.slots.tolist()
+        rows = {row for row in wanted if slots[row] != NONE}
         if stage == Stage.SCALED:
-            rows = {row for row in rows if inputs.layout.owners[row].params.temperature > 0}
+            temperatures = self._state.slots["temperature"]  # which a processor may have set for this step
+            rows = {row for row in rows if temperatures[slots[row]] > 0}
         emptied = DensePass(self._backend, self._state, logits, inputs, stage, rows).run(self._driver, calls)
         # min_tokens gives way when nothing else is left, so a row that it masks is run again with it lifted. That is
-        # not tried at SCALED, where a processor has promised to keep the likeliest token.
+        # not tried later, when the truncation has already been made without those tokens.
         again = {row for row in emptied if masking.masked_by_min_tokens(inputs.layout.owners[row])}
         if again and stage == Stage.EDITED:
             inputs.rows.with_extras()["may_stop"][list(again)] = 1

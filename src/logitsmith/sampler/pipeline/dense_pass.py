@@ -1,6 +1,7 @@
 """One stage's dense and batch processors, run on rows that leave the kernel as float32 and go back to it afterwards."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from logitsmith.batch import BatchProcessor
 from logitsmith.contracts import DenseProcessor
+from logitsmith.contracts.processor import overrides
 from logitsmith.kernels.backend import Backend
 from logitsmith.kernels.layout import Stage, Status
 from logitsmith.kernels.state import State
@@ -56,8 +58,11 @@ class DensePass:
         if not rows:
             return
         masked, alias = _masked(tensor), tensor.detach()
+        if overrides(cls, "observe_token"):
+            given = {(row, cls.name): copy for row, copy in zip(rows, tensor.clone(), strict=True)}
+            self._inputs.dense_inputs = {**self._inputs.dense_inputs, **given}
         try:
-            result = cls.apply(alias, [instances[row].dense_row() for row in rows])
+            result = cls.apply(alias, [instances[row].dense_row(partial(self._raw_logits, row)) for row in rows])
             _copy_result(alias if result is None else result, tensor)
         except Exception as error:
             if len(rows) == 1:
@@ -69,6 +74,9 @@ class DensePass:
         for row in rows:
             instances[row].collect_note(self._inputs.notes.setdefault(row, {}))
         self._store_result(cls.name, dict(enumerate(rows)), tensor, masked)
+
+    def _raw_logits(self, row: int) -> torch.Tensor:
+        return self._logits[row].to(torch.float32, copy=True)
 
     def _apply_batch(self, driver: BatchDriver, cls: type[BatchProcessor]) -> None:
         """Requests ask for a batch processor in `extra_args`. If none has any, the export waits until it reads."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from logitsmith.kernels.layout import NONE
 from logitsmith.kernels.state import State
+from logitsmith.sampler.observations import Observation
 from logitsmith.sampler.pipeline.commit import UndoOnInterrupt, commit_lists
 from logitsmith.sampler.pipeline.inputs import StepInputs
 from logitsmith.sampler.pipeline.layout import RowLayout
@@ -27,7 +28,7 @@ def run_with_drafts(
 ) -> tuple[StepInputs, _Arrays]:
     """Call `run` on all the logits once for each depth, with the rows of other depths skipped.
 
-    Returns depth 0's inputs and arrays, with the other depths' failures, notes, edits and array items copied in.
+    Returns depth 0's inputs and arrays, with the other depths' results and array items copied in.
     """
     depth_of = np.array([depth for each in sequences for depth in range(len(drafts.get(each, ())) + 1)])
     owners = [each for each in sequences for _ in range(len(drafts.get(each, ())) + 1)]
@@ -46,9 +47,25 @@ def run_with_drafts(
             first.failures |= inputs.failures
             first.notes |= inputs.notes
             first.edits |= inputs.edits
+            if layout.has_work_after_draw:
+                first.sampling_masks = {**first.sampling_masks, **inputs.sampling_masks}
+                first.observed = {**first.observed, **_after_matches(first, inputs, drafts, depth)}
         for sequence, length in lengths.items():
             sequence.rewind_to(length)  # this also revives a sequence that failed at one of its drafts
+    for row, observation in sorted(first.observed.items()):
+        if observations := owners[row].observations:
+            observations.drawn[int(depth_of[row]) :] = [observation]
     return first, arrays
+
+
+def _after_matches(earlier: StepInputs, inputs: StepInputs, drafts: Drafts, depth: int) -> dict[int, Observation]:
+    """This depth's observations, for the requests whose every draft so far was the token drawn."""
+    owners, before = inputs.layout.owners, earlier.observed
+    return {
+        row: observation
+        for row, observation in inputs.observed.items()
+        if row - 1 in before and before[row - 1].token == drafts[owners[row]][depth - 1]
+    }
 
 
 def _inputs_for(layout: RowLayout, taking_part: NDArray[np.bool_]) -> StepInputs:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ class RowEdits(NamedTuple):
     masks: Sequence[tuple[str, bitmask.Mask]] = ()
     forced: Sequence[tuple[str, int]] = ()
     preferred: Sequence[tuple[str, int]] = ()
+    settings: Sequence[tuple[str, dict[str, Any]]] = ()
     biases: Sequence[tuple[str, NDArray[np.int32], NDArray[np.float32]]] = ()  # token ids and values
 
 
@@ -30,7 +31,7 @@ class StepEdits(Edits):
         super().__init__(vocab_size)
         self._spans: list[tuple[int, str, int, int]] = []  # row, processor's name, and where its biases start and end
         self.bounds = [0]  # where the biases of each row that has been run start, and then where the last row's end
-        self.restricted: dict[int, RowEdits] = {}  # the rows that have a mask, or a forced or preferred token
+        self.restricted: dict[int, RowEdits] = {}  # the rows that have any edit other than a bias
 
     def run(self, row: int, instances: Iterable[ProcessorInstance], notes: Notes) -> None:
         """Call each processor's `edit`. Rows must come in ascending order."""
@@ -41,9 +42,9 @@ class StepEdits(Edits):
                 self._spans.append((row, instance.name, start, len(self._tokens)))
         finally:
             self.bounds.append(len(self._tokens))
-            if self._masks or self._forced or self._preferred:
-                self.restricted[row] = RowEdits(self._masks, self._forced, self._preferred)
-                self._masks, self._forced, self._preferred = [], [], []
+            if self._masks or self._forced or self._preferred or self._settings:
+                self.restricted[row] = RowEdits(self._masks, self._forced, self._preferred, self._settings)
+                self._masks, self._forced, self._preferred, self._settings = [], [], [], []
 
     def bias_arrays(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         """All rows' token ids and values, with no copy. No edit may follow this."""
@@ -57,5 +58,4 @@ class StepEdits(Edits):
             for _, name, start, end in spans
             if start < end
         ]
-        masks, forced, preferred, _ = self.restricted.get(row, RowEdits())
-        return RowEdits(masks, forced, preferred, biases)
+        return self.restricted.get(row, RowEdits())._replace(biases=biases)

@@ -1,6 +1,8 @@
 """All that the kernel is given for one step beside the logits, and what the processors said on the way."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 
@@ -8,9 +10,12 @@ from logitsmith.kernels.backend import Array, Rows
 from logitsmith.kernels.layout import NONE, Stage, Status
 from logitsmith.sampler.failures import RowFailure
 from logitsmith.sampler.instance import Notes
+from logitsmith.sampler.observations import Observation
 from logitsmith.sampler.pipeline import masking
 from logitsmith.sampler.pipeline.edits import RowEdits, StepEdits
 from logitsmith.sampler.pipeline.layout import RowLayout
+
+_EMPTY: Mapping[Any, Any] = MappingProxyType({})
 
 
 class DenseResult(NamedTuple):
@@ -22,9 +27,12 @@ class DenseResult(NamedTuple):
 
 
 class StepInputs:
-    """The phases before the kernel fill this in. All its dicts are by row."""
+    """The phases of a step fill this in. All its dicts are by row."""
 
-    __slots__ = ("edits", "explained", "failures", "layout", "notes", "rows")
+    # Few steps have these, so a step that does replaces them and the others spend nothing.
+    dense_inputs: Mapping[tuple[int, str], torch.Tensor] = _EMPTY  # what each observing dense processor was given
+    observed: Mapping[int, Observation] = _EMPTY
+    sampling_masks: Mapping[int, Any] = _EMPTY  # packed
 
     def __init__(self, layout: RowLayout) -> None:
         self.layout = layout
@@ -40,6 +48,15 @@ class StepInputs:
 
     def edits_of(self, row: int) -> RowEdits:
         return self.edits[row].of_row(row) if row in self.edits else RowEdits()
+
+    def stops(self) -> dict[int, str]:
+        """The reason, for each row whose token a processor has made the last."""
+        return {row: each.stop[1] for row, each in sorted(self.observed.items()) if each.stop}
+
+    def rows_only_we_can_draw(self) -> list[int]:
+        """A host's own draw would not be observed, and would not follow what processors have set for the step."""
+        with_settings = (row for row, edits in self.edits.items() if edits.restricted.get(row, RowEdits()).settings)
+        return sorted(row for row in {*self.layout.observed_rows, *with_settings} if self.rows.slots[row] != NONE)
 
     def mask_sources(self, row: int) -> str:
         """What masks tokens in this row, as in "allowed_token_ids and bad_words". Empty if nothing does."""

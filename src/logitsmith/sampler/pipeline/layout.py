@@ -20,3 +20,6 @@ class RowLayout:
         self.sparse_rows = [row for row in others if owners[row].sparse]
         self.dense_rows = [row for row in others if owners[row].dense]
         self.explained_rows = [row for row in others if owners[row].plan.is_explained]
+        self.observed_rows = [row for row in others if owners[row].observers]
+        self.sampling_mask_rows = [row for row in others if owners[row].params.return_sampling_mask]
+        self.has_work_after_draw = bool(self.explained_rows or self.observed_rows or self.sampling_mask_rows)

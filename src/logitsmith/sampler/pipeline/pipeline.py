@@ -1,12 +1,14 @@
-"""One step from top to bottom: lay out the rows, collect the edits, run the kernel, commit."""
+"""One step from top to bottom: lay out the rows, collect the edits, run the kernel, observe, commit."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from logitsmith.contracts import Vocabulary
 from logitsmith.kernels.backend import Backend, Outcome
 from logitsmith.kernels.layout import NONE, Stage
 from logitsmith.kernels.state import State
@@ -18,16 +20,26 @@ from logitsmith.sampler.pipeline.device_queue import MAX_LAG, DeviceQueue
 from logitsmith.sampler.pipeline.drafts import Drafts, run_with_drafts
 from logitsmith.sampler.pipeline.inputs import StepInputs
 from logitsmith.sampler.pipeline.layout import RowLayout
+from logitsmith.sampler.pipeline.observe import TokenObserver
+from logitsmith.sampler.pipeline.sampling_masks import sampling_masks
 from logitsmith.sampler.pipeline.sparse import collect_edits
 from logitsmith.sampler.sequence import Sequence
-from logitsmith.sampler.step import Processed, Step, StepResult, blank
+from logitsmith.sampler.step import Processed, Step, StepResult, Stop, blank
 
 
 class Pipeline:
     """Its arguments have been checked by `Sampler`."""
 
-    def __init__(self, backend: Backend, state: State, dense: DenseProcessors, telemetry: TelemetryObserver) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        backend: Backend,
+        state: State,
+        dense: DenseProcessors,
+        telemetry: TelemetryObserver,
+    ) -> None:
         self._backend, self._state, self._dense, self._telemetry = backend, state, dense, telemetry
+        self._tokens = TokenObserver(backend, state, vocabulary)
         self.queue = DeviceQueue()  # always empty with the CPU kernel
         self.layout: RowLayout | None = None  # the layout of the last step
         self._layout_version = 0  # `state.version` when that layout was made
@@ -54,15 +66,15 @@ class Pipeline:
             self._layout_version = self._state.version
         return layout
 
-    def _run_processors(self, logits: torch.Tensor, inputs: StepInputs, last: Stage) -> None:
-        if inputs.layout.sparse_rows:
-            collect_edits(logits, inputs)
-        self._dense.run(logits, inputs, last)
-
     def _sample(self, logits: torch.Tensor, inputs: StepInputs) -> Outcome:
-        self._run_processors(logits, inputs, Stage.FINAL)
+        if inputs.layout.sparse_rows:
+            collect_edits(logits, self._state, inputs)
+        self._dense.run(logits, inputs, Stage.FINAL)
         outcome = self._backend.sample(logits, self._state, inputs.rows)
-        if inputs.explained:
+        if inputs.layout.has_work_after_draw:
+            if inputs.layout.observed_rows:
+                self._tokens.run(logits, inputs, outcome)
+            inputs.sampling_masks = sampling_masks(self._backend, logits, self._state, inputs)
             explain.add_notes(logits, self._state, inputs, outcome)
         return outcome
 
@@ -89,25 +101,62 @@ class Pipeline:
         errors: dict[Hashable, str] = {}
         for row, cause in row_errors.items():
             errors.setdefault(owners[row].id, cause)
-        return StepResult(outcome, inputs.notes, row_errors, errors, list(not_accepted))
+        stops: list[Stop] = []
+        if inputs.observed:
+            stops = [Stop(row, owners[row].id, why) for row, why in inputs.stops().items() if row not in row_errors]
+        return StepResult(outcome, inputs.notes, row_errors, errors, list(not_accepted), stops, inputs.sampling_masks)
 
     def export(self, logits: torch.Tensor, sequences: list[Sequence], drafts: Drafts, stage: Stage) -> Processed:
-        """Every row as it stands after `stage` and that stage's processors. Nothing is drawn or committed."""
+        """Every row as it stands after `stage` and that stage's processors. Nothing is committed."""
+        # A row after a draft depends on that draft's records, which only a draw can make.
+        return self._export(logits, sequences, drafts, stage, draws=bool(drafts))[0]
+
+    def process(self, logits: torch.Tensor, sequences: list[Sequence], drafts: Drafts, stage: Stage) -> Processed:
+        """As `export`, but as logits, and with only our own token left in each row that a host cannot finish."""
+        processed, tokens = self._export(logits, sequences, drafts, stage, draws=True)
+        if stage == Stage.FINAL:
+            processed.logits.log_()
+        if rows := processed.drawn_rows:
+            processed.logits[rows] = -np.inf
+            processed.logits[rows, tokens[rows].tolist()] = 0.0
+        return processed
+
+    def _export(
+        self, logits: torch.Tensor, sequences: list[Sequence], drafts: Drafts, stage: Stage, *, draws: bool
+    ) -> tuple[Processed, Any]:
         self.queue.drain()
+        run = partial(self._export_rows, stage, draws)
         if drafts:
-            inputs, arrays = run_with_drafts(partial(self._export, stage), logits, sequences, drafts, self._state)
+            inputs, (exported, status, tokens) = run_with_drafts(run, logits, sequences, drafts, self._state)
         else:
             inputs = StepInputs(self._lay_out(sequences))
-            arrays = self._export(stage, logits, inputs)
-        return Processed(arrays[0], inputs.row_errors(arrays[1]))
+            exported, status, tokens = run(logits, inputs)
+        drawn_rows = np.flatnonzero(tokens != NONE).tolist()
+        return Processed(exported, inputs.row_errors(status), drawn_rows, inputs.stops()), tokens
 
-    def _export(self, stage: Stage, logits: torch.Tensor, inputs: StepInputs) -> tuple[torch.Tensor, Any]:
-        self._run_processors(logits, inputs, stage)
-        return self._backend.export(logits, self._state, inputs.rows, np.arange(len(logits)), stage)
+    def _export_rows(
+        self, stage: Stage, draws: bool, logits: torch.Tensor, inputs: StepInputs
+    ) -> tuple[torch.Tensor, Any, Any]:
+        """The rows, their status, and the token of each that was also drawn from."""
+        if inputs.layout.sparse_rows:
+            collect_edits(logits, self._state, inputs)
+        drawing = inputs.rows_only_we_can_draw() if draws else []
+        self._dense.run(logits, inputs, stage, to_the_end=drawing)
+        exported, status = self._backend.export(logits, self._state, inputs.rows, np.arange(len(logits)), stage)
+        tokens = np.full(len(logits), NONE, np.int64)
+        if drawing:
+            slots = tokens.copy()
+            slots[drawing] = inputs.rows.slots[drawing]
+            outcome = self._backend.sample(logits, self._state, replace(inputs.rows, slots=slots))
+            self._tokens.run(logits, inputs, outcome)
+            tokens[drawing], status[drawing] = outcome.tokens[drawing].tolist(), outcome.status[drawing].tolist()
+            exported[[row for row in drawing if tokens[row] == NONE]] = 0.0 if stage == Stage.FINAL else -np.inf
+        return exported, status, tokens
 
     def measure(self, logits: torch.Tensor, sequences: list[Sequence]) -> Outcome:
         """The kernel's outcome with no processor run, for the statistics of the raw logits."""
         self.queue.drain()
+        self._state.end_overrides()
         return self._backend.sample(logits, self._state, StepInputs(RowLayout(sequences)).rows)
 
     def _can_run_ahead(self, sequences: list[Sequence], drafts: Drafts, dtype: torch.dtype) -> bool:
@@ -125,7 +174,8 @@ class Pipeline:
         if self._state.mirror and committing:
             slots = np.where([each in drafts for each in owners], NONE, inputs.rows.slots)
             self._state.mirror.advance(slots, torch.as_tensor(outcome.tokens))
-        return Step(outcome, self.queue.put(outcome, committing, partial(self._finish_queued, inputs, drafts, commit)))
+        result = self.queue.put(outcome, committing, partial(self._finish_queued, inputs, drafts, commit))
+        return Step(outcome, result, may_stop=bool(inputs.observed))
 
     def _finish_queued(self, inputs: StepInputs, drafts: Drafts, commit: bool, outcome: Outcome) -> StepResult:
         """As `_finish`, but first withdraw the tokens of sequences that an earlier queued step has since failed."""

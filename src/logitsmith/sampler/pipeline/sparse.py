@@ -9,7 +9,9 @@ import torch
 
 from logitsmith.kernels import bitmask
 from logitsmith.kernels.layout import NONE
+from logitsmith.kernels.state import State
 from logitsmith.processors.field_processor import GroupedProcessor
+from logitsmith.sampler.admission.plan import slot_settings
 from logitsmith.sampler.failures import RowFailure, logger
 from logitsmith.sampler.instance import Notes
 from logitsmith.sampler.pipeline import masking
@@ -18,7 +20,8 @@ from logitsmith.sampler.pipeline.inputs import StepInputs
 from logitsmith.sampler.sequence import Sequence
 
 
-def collect_edits(logits: torch.Tensor, inputs: StepInputs) -> None:
+def collect_edits(logits: torch.Tensor, state: State, inputs: StepInputs) -> None:
+    state.end_overrides()  # only a row that comes here can have had any, so other steps need not look
     sequences, slots = inputs.layout.owners, inputs.rows.slots.tolist()
     rows = [row for row in inputs.layout.sparse_rows if slots[row] != NONE]
     if grouped := [sequences[row] for row in rows if sequences[row].plan.has_grouped_processor]:
@@ -38,6 +41,10 @@ def collect_edits(logits: torch.Tensor, inputs: StepInputs) -> None:
         extras["edit_start"][index], extras["edit_end"][index] = bounds[:-1], bounds[1:]
         inputs.rows.edit_tokens, inputs.rows.edit_values = edits.bias_arrays()
     _store_masks(logits, inputs, edits)
+    for row, asked in edits.restricted.items():
+        if asked.settings and row not in inputs.failures:
+            settings = {name: value for _, given in asked.settings for name, value in given.items()}
+            state.override(slots[row], slot_settings(settings, state.vocab_size))
 
 
 def _call_before_edits(sequences: list[Sequence], batch_size: int) -> None:

@@ -51,7 +51,9 @@ class BatchDriver:
     An instance that has raised cannot be trusted, so the next step builds another and adds every row to it.
     """
 
-    def __init__(self, processors: Iterable[type[BatchProcessor]], vocabulary: Vocabulary, device: torch.device) -> None:
+    def __init__(
+        self, processors: Iterable[type[BatchProcessor]], vocabulary: Vocabulary, device: torch.device
+    ) -> None:
         self.classes = list(processors)
         self._vocabulary, self._device, self._capacity = vocabulary, device, FIRST_CAPACITY
         self.lazy_logits = LazyLogitsLender()

@@ -1,0 +1,110 @@
+"""Records: the small values that a processor keeps, one for each output token."""
+
+import json
+import math
+from array import array
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass, field
+from typing import Any, Self, overload
+
+from logitsmith.params import limits
+from logitsmith.params.types import plain_json
+
+Packed = float | int | str | None  # a number as it is, and any other value as its JSON text
+
+_NOTHING, _FLOAT, _INTEGER, _TEXT = range(4)
+_EXACT_INTEGERS = 2**53  # what a float64 holds
+
+
+def pack(value: Any) -> Packed:
+    """A value that later changes cannot reach. Raises ValueError unless it is JSON data within the limit."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if value is None or (type(value) is float and math.isfinite(value)):
+        return value
+    if type(value) is int and abs(value) <= _EXACT_INTEGERS:
+        return value
+    try:
+        return json.dumps(plain_json(value, limits.MAX_RECORD_BYTES), ensure_ascii=False, separators=(",", ":"))
+    except ValueError as error:
+        raise ValueError(f"a record {error}") from None
+
+
+def unpack(packed: Packed) -> Any:
+    return json.loads(packed) if isinstance(packed, str) else packed
+
+
+@dataclass(slots=True)
+class RecordStore:
+    """One processor's records, in 9 bytes for a number. It ends at the last position that has a record."""
+
+    kinds: bytearray = field(default_factory=bytearray)
+    numbers: "array[float]" = field(default_factory=lambda: array("d"))  # for a text, its index in `texts`
+    texts: list[str] = field(default_factory=list)
+
+    def put(self, position: int, record: float | int | str) -> None:
+        """Store the record of a position past the end."""
+        if gap := position - len(self.kinds):
+            self.kinds += bytes(gap)
+            self.numbers += array("d", [0.0]) * gap
+        if isinstance(record, str):
+            kind, number = _TEXT, float(len(self.texts))
+            self.texts.append(record)
+        else:
+            kind, number = _INTEGER if isinstance(record, int) else _FLOAT, record
+        self.numbers.append(number)
+        self.kinds.append(kind)
+
+    def get(self, position: int) -> Any:
+        kind = self.kinds[position] if 0 <= position < len(self.kinds) else _NOTHING
+        if kind == _NOTHING:
+            return None
+        number = self.numbers[position]
+        if kind == _TEXT:
+            return json.loads(self.texts[int(number)])
+        return int(number) if kind == _INTEGER else number
+
+    def get_many(self, positions: range) -> list[Any]:
+        if positions.step == 1 and self.kinds.count(_FLOAT, positions.start, positions.stop) == len(positions):
+            return self.numbers[positions.start : positions.stop].tolist()  # a window of numbers is read at every step
+        return [self.get(position) for position in positions]
+
+    def last(self) -> Any:
+        return self.get(len(self.kinds) - 1)
+
+    def cut(self, length: int) -> None:
+        """Keep the records of the first `length` positions."""
+        if (first_text := self.kinds.find(_TEXT, length)) >= 0:
+            del self.texts[int(self.numbers[first_text]) :]
+        length = min(length, len(self.kinds))
+        while length and self.kinds[length - 1] == _NOTHING:
+            length -= 1
+        del self.kinds[length:], self.numbers[length:]
+
+    def copy(self) -> Self:
+        return type(self)(self.kinds[:], self.numbers[:], self.texts[:])
+
+
+class Records(Sequence[Any]):
+    """A live, read-only view with one item for each output token. It compares and slices as a list does."""
+
+    __slots__ = ("_output", "_store")
+
+    def __init__(self, store: RecordStore, output: Sized) -> None:
+        self._store, self._output = store, output
+
+    def __len__(self) -> int:
+        return len(self._output)
+
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Any]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        positions = range(len(self._output))[index]
+        return self._store.get_many(positions) if isinstance(positions, range) else self._store.get(positions)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Records | list | tuple) and self[:] == list(other)
+
+    def __repr__(self) -> str:
+        return repr(self[:])

@@ -1,0 +1,78 @@
+"""The parameters that are objects: `after_thinking`, `confidence_stop` and `repetition_detection`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+import pydantic
+from pydantic import Field
+
+from logitsmith.params import limits
+from logitsmith.params.bulk import field_keys, limit_unknown_keys
+from logitsmith.params.types import NUMERIC, Count, Cutoff, Fraction, Mass, NonNegative, TopK
+
+_PatternSize = Annotated[int, Field(ge=0, le=limits.MAX_PHRASE_LENGTH), NUMERIC]
+
+
+class _Control(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        """None stands for a field's default, as in `SamplingParams`."""
+        if not isinstance(given, Mapping):
+            return given
+        known = field_keys(cls)
+        limited = limit_unknown_keys(given, known)
+        return {name: value for name, value in limited.items() if value is not None or name not in known}
+
+
+class StepSettings(_Control):
+    """Temperature and truncation parameters that replace a request's own. One that is not given stays as it was."""
+
+    temperature: NonNegative | None = None
+    dynatemp_range: NonNegative | None = None
+    dynatemp_exponent: NonNegative | None = None
+    temperature_last: bool | None = None
+    top_n_sigma: NonNegative | None = None
+    min_p: Fraction | None = None
+    top_k: TopK | None = None
+    top_p: Fraction | None = None
+    typical_p: Mass | None = None
+    epsilon_cutoff: Cutoff | None = None
+    eta_cutoff: Cutoff | None = None
+    xtc_probability: Fraction | None = None
+    xtc_threshold: Fraction | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+class ConfidenceWindow(_Control):
+    """A token's confidence is minus the mean of the `top` largest raw logprobs at its position."""
+
+    threshold: NonNegative = Field(description="Stop when the mean confidence over a full window is under this.")
+    window: Annotated[int, Field(ge=1, le=limits.MAX_CONFIDENCE_WINDOW), NUMERIC] = Field(
+        2048, description="How many of the latest tokens the mean is over."
+    )
+    top: Annotated[int, Field(ge=1, le=limits.MAX_LOGPROBS), NUMERIC] = Field(
+        20, description="How many logprobs make one token's confidence."
+    )
+
+
+class LoopPattern(_Control):
+    """A loop is `min_count` copies of one block of tokens. The fields and their defaults are vLLM's."""
+
+    max_pattern_size: _PatternSize = Field(0, description="The longest block to look for; 0 is off.")
+    min_pattern_size: _PatternSize = Field(0, description="The shortest block to look for; 0 is 1.")
+    min_count: Count = Field(0, description="How many copies make a loop; at least 2.")
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.min_pattern_size > self.max_pattern_size:
+            raise ValueError("min_pattern_size must be at most max_pattern_size")
+        if self.max_pattern_size and self.min_count < 2:
+            raise ValueError("min_count must be at least 2")
+        if self.max_pattern_size * self.min_count > limits.MAX_LOOP_LENGTH:
+            raise ValueError(f"max_pattern_size times min_count must be at most {limits.MAX_LOOP_LENGTH:,}")
+        return self

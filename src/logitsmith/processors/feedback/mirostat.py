@@ -1,0 +1,63 @@
+"""`mirostat`: truncates so as to hold the output's surprise at a target (version 2 of arXiv 2007.14966)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from logitsmith.contracts import DenseProcessor, DenseRow, DrawnToken, Edits, History
+from logitsmith.params import SamplingParams
+from logitsmith.processors.field_processor import FieldProcessor
+
+# Parameters that act at or after `epsilon_cutoff`, and so keep it from being the last truncation.
+_LATE_PARAMETERS = ("epsilon_cutoff", "eta_cutoff", "xtc_probability", "temperature_last")
+_ALMOST_ONE = math.nextafter(1, 0)
+
+
+class _Mirostat(FieldProcessor):
+    """Its record is mu, the most surprise in bits that the next token may have."""
+
+    name = "mirostat"
+
+    def mu(self, history: History) -> float:
+        mu: float | None = history.last_record
+        return 2 * history.params.mirostat_tau if mu is None else mu
+
+    def least_probability(self, history: History) -> float:
+        return min(2 ** -max(self.mu(history), 0), _ALMOST_ONE)
+
+    def observe_token(self, history: History, token: DrawnToken) -> None:
+        error = -token.sampled_logprob / math.log(2) - history.params.mirostat_tau
+        token.keep(self.mu(history) - history.params.mirostat_eta * error)
+
+
+class Mirostat(_Mirostat):
+    """The cut is just an `epsilon_cutoff`, so the row stays in the fused pass."""
+
+    @classmethod
+    def config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
+        return {} if params.mirostat and not _has_late_parameters(params) else None
+
+    def edit(self, history: History, edits: Edits) -> None:
+        edits.set(epsilon_cutoff=self.least_probability(history))
+
+
+class LateMirostat(_Mirostat, DenseProcessor):
+    """The same cut, for a request that has later stages of its own."""
+
+    after_truncation = True
+
+    @classmethod
+    def config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
+        return {} if params.mirostat and _has_late_parameters(params) else None
+
+    @classmethod
+    def apply(cls, logits: torch.Tensor, rows: Sequence[DenseRow]) -> None:
+        for row, (processor, history) in zip(logits, rows, strict=True):
+            is_unlikely = row.softmax(0) < processor.least_probability(history)
+            row.masked_fill_(is_unlikely & (row < row.max()), -math.inf)
+
+
+def _has_late_parameters(params: SamplingParams) -> bool:
+    return any(getattr(each, name) for each in (params, params.after_thinking) if each for name in _LATE_PARAMETERS)

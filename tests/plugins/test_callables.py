@@ -1,10 +1,16 @@
+import functools
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
+import transformers
 
 from logitsmith import InvalidRequest, Sampler
 from logitsmith.batch import from_callable
-from logitsmith.testing import ConformanceError, check_processor
-from tests.plugins.parts import GREEDY, loaded, step, tokens, using
+from logitsmith.testing import check_processor
+from tests.plugins.native import Native
+from tests.plugins.parts import GREEDY, drawn_from, loaded, softmax, step, tokens, using
 
 
 def by_length(output_ids, logits):
@@ -67,16 +73,125 @@ def test_a_request_sets_neither_the_tokenizer_nor_what_the_operator_fixed(saying
         saying[0].add("a", GREEDY.replace(processors={"say": config}))
 
 
-def test_the_kit_shows_that_a_count_of_calls_is_lost_at_preemption():
-    class Counter:
-        calls = 0
+class Counter:
+    """Picks the token that is the number of its calls, which it keeps in `box`."""
 
-        def __call__(self, output_ids, logits):
-            self.calls += 1
-            return by_length(range(self.calls), logits)
+    def __init__(self, box, bump):
+        self.box, self.bump = box, bump
 
-    with pytest.raises(ConformanceError, match="resumes with the output"):
-        check_processor(from_callable(Counter(), name="counter"))
+    def __call__(self, output_ids, logits):
+        logits[int(self.bump(self.box)) % len(logits)] += 100
+        return logits
+
+
+def bump_item(box, key=0):
+    box[key] += 1
+    return box[key]
+
+
+def bump_member(box):
+    box.count += 1
+    return box.count
+
+
+class Cloned(Counter):
+    def clone(self):
+        return Cloned(Native(), bump_member)
+
+
+COUNTERS = {
+    "tensor": Counter(torch.zeros(1), lambda box: box.add_(1)),
+    "array": Counter(np.zeros(1), bump_item),
+    "nested": Counter({"a": [[0]]}, lambda box: bump_item(box["a"][0])),
+    "long list": Counter([0] * 5000, bump_item),
+    "member": Counter(SimpleNamespace(count=0, table=[[0]] * 5000), bump_member),
+    "method": Counter([0], bump_item).__call__,
+    "partial": functools.partial(Counter.__call__, Counter([0], bump_item)),
+    "native": Cloned(Native(), bump_member),
+}
+
+
+@pytest.mark.parametrize("kind", COUNTERS)
+def test_a_count_of_calls_is_one_for_each_token_whatever_the_sampler_does(kind):
+    sampler, row = loaded([from_callable(COUNTERS[kind], name="count")], 128, a=using("count")), [0.0] * 128
+    assert [tokens(sampler, "a", row, commit=False) for _ in range(3)] == [[1]] * 3
+    assert tokens(sampler, "a", row) == [1]
+    assert sampler.step(torch.zeros(3, 128), ["a"], drafts={"a": [2, 9]}).token_ids.tolist() == [2, 3, 4]
+    sampler.commit(["a"], [[2] * 80])
+    sampler.restore("b", sampler.snapshot("a"))
+    assert tokens(sampler, "ab", row) == [82, 82]
+    sampler.rewind("a", 3)
+    sampler.rewind("b", 75)
+    assert tokens(sampler, "ab", row) == [80, 8]
+
+
+def test_a_count_of_calls_passes_the_kit():
+    assert check_processor(from_callable(COUNTERS["tensor"], name="count"), schedules=1).changed
+
+
+class Triggered:
+    """Says token 3 for good, once `is_trigger` has held for the logits or the tokens."""
+
+    def __init__(self, is_trigger, trigger=None):
+        self.is_trigger, self.trigger, self.has_fired = is_trigger, trigger, False
+
+    def __call__(self, output_ids, logits):
+        self.has_fired = self.has_fired or bool(self.is_trigger(self, output_ids, logits))
+        logits[3] += 100 * self.has_fired
+        return logits
+
+
+def peaked(*peaks):
+    return torch.eye(64)[list(peaks)]
+
+
+def test_state_from_logits_survives_discarded_samples_drafts_and_rewinds():
+    triggered = from_callable(Triggered(lambda self, ids, logits: logits.argmax() == 50), name="it")
+    sampler = loaded([triggered], 64, a=using("it"))
+    assert sampler.step(peaked(50), ["a"], commit=False).token_ids.tolist() == [3]
+    assert sampler.step(peaked(7, 50, 8), ["a"], drafts={"a": [7, 3]}).token_ids.tolist() == [7, 3, 3]
+    sampler.commit(["a"], [[7, 3, 3]])
+    assert sampler.step(peaked(9), ["a"]).token_ids.tolist() == [3]
+    sampler.rewind("a", 3)
+    assert sampler.step(peaked(9), ["a"]).token_ids.tolist() == [9]
+
+
+@pytest.mark.parametrize(
+    ("is_trigger", "is_elsewhere"),
+    [
+        (lambda self, ids, logits: logits.argmax() == self.trigger, True),
+        (lambda self, ids, logits: logits.softmax(0).max() < 0.1, True),
+        (lambda self, ids, logits: logits[50] == 1, False),  # only the sampler that saw it fire can know of this one
+    ],
+)
+def test_state_from_logits_fails_its_own_request_after_a_restore(is_trigger, is_elsewhere):
+    processors = [from_callable(Triggered(is_trigger, 50), name="it")]
+    sampler = loaded(processors, 64, a=using("it"))
+    sampler.step(peaked(50), ["a"])
+    resumed = loaded(processors, 64) if is_elsewhere else sampler
+    resumed.restore("b", sampler.snapshot("a"))
+    resumed.add("c", using("it"))
+    errors = resumed.step(peaked(1, 1), ["b", "c"]).errors
+    assert list(errors) == ["b"] and "cannot be rebuilt after preemption" in errors["b"]
+
+
+def test_reading_the_logits_is_no_obstacle_when_the_state_comes_from_the_tokens():
+    triggered = Triggered(lambda self, ids, logits: logits.max().item() < 1e9 and ids[-1:] == [5])
+    sampler = loaded([from_callable(triggered, name="it")], 64, a=using("it"))
+    assert [sampler.step(peaked(peak), ["a"]).token_ids.item() for peak in (5, 6)] == [5, 3]
+    sampler.add("fired", using("it"), output_ids=[1, 5, 3, 3])
+    sampler.add("not", using("it"), output_ids=[1, 2, 3, 3])
+    assert sampler.step(peaked(9, 9), ["fired", "not"]).token_ids.tolist() == [3, 9]
+
+
+def test_a_transformers_processor_is_sent_to_from_transformers_unless_it_works_on_one_row():
+    penalty, cooler = transformers.RepetitionPenaltyLogitsProcessor, transformers.TemperatureLogitsWarper
+    for target in (penalty, penalty(1.5), transformers.TopPLogitsWarper(0.5)):
+        with pytest.raises(TypeError, match=r"register it with logitsmith\.batch\.from_transformers"):
+            from_callable(target, name="x")
+    for processor in (from_callable(cooler(0.5), name="x"), from_callable(cooler, name="x", temperature=0.5)):
+        sampler = loaded([processor], a=using("x", temperature=1))
+        assert drawn_from(sampler, "a") == pytest.approx(softmax([6, 4, 2, 0]), abs=1e-6)
 
 
 @pytest.mark.parametrize("function", [lambda logits: logits, lambda a, b, c, d: d])

@@ -5,6 +5,7 @@ from logitsmith.batch.compat import AdapterLogitsProcessor, LogitsProcessor, pro
 from logitsmith.batch.persistent import PersistentBatch
 from logitsmith.batch.protocol import BatchProcessor, BatchUpdate, MoveDirectionality
 from logitsmith.batch.tracker import RowTracker
+from logitsmith.batch.transformers_processors import from_transformers
 
 __all__ = [
     "AdapterLogitsProcessor",
@@ -15,5 +16,6 @@ __all__ = [
     "PersistentBatch",
     "RowTracker",
     "from_callable",
+    "from_transformers",
     "process_dict_updates",
 ]

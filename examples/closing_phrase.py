@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import torch
 from pydantic import BaseModel, Field
 
-from logitsmith import LLM, DenseProcessor, DenseRow, Edits, History, SamplingParams, Vocabulary
+from logitsmith import LLM, DenseProcessor, DenseRow, DrawnToken, Edits, History, SamplingParams, Vocabulary
 
 
 class ClosingPhrase(DenseProcessor):
     """Gives the probability of EOS to the phrase's first token, then forces the rest of the phrase and EOS.
 
-    The tokens alone must show whether the phrase has begun, so the model cannot use that first token for anything
-    else. Open the phrase with a rare one.
+    The model may use that token for other things, so a record holds how many of the phrase's tokens have been said.
     """
 
     name = "closing_phrase"
+    observes_raw = False
 
     class Config(BaseModel):
         phrase: str = Field(min_length=1, max_length=1024)
@@ -27,29 +27,28 @@ class ClosingPhrase(DenseProcessor):
             raise ValueError("needs a phrase that the tokenizer can spell, and a model with an EOS token")
         return [*phrase, vocabulary.eos_token_ids[0]]
 
-    def __init__(self) -> None:
-        self.said = 0  # tokens of the phrase so far
-
-    def accept(self, token_id: int) -> None:
-        if self.said or token_id == self.prepared[0]:
-            self.said = (self.said + 1) % len(self.prepared)
-
     def edit(self, history: History, edits: Edits) -> None:
-        if self.said:
-            edits.force(self.prepared[self.said])
+        if said := history.last_record:
+            edits.force(self.prepared[said])
 
     @classmethod
     def apply(cls, logits: torch.Tensor, rows: Sequence[DenseRow]) -> None:
-        for row, (processor, _) in zip(logits, rows, strict=True):
-            if not processor.said:
-                eos = list(processor.vocabulary.eos_token_ids)
+        for row, (processor, history) in zip(logits, rows, strict=True):
+            first, eos = processor.prepared[0], list(processor.vocabulary.eos_token_ids)
+            if not history.last_record and row[first] > -torch.inf:
                 ending = row[eos].logsumexp(0)
-                row[eos] = -torch.inf
-                row[processor.prepared[0]] = ending
+                if ending > row[first]:
+                    processor.note("would end")
+                row[first], row[eos] = torch.logaddexp(row[first], ending), -torch.inf
+
+    def observe_token(self, history: History, token: DrawnToken) -> None:
+        said = history.last_record or 0
+        if said or (token.note == "would end" and token.token_id == self.prepared[0]):
+            token.keep((said + 1) % len(self.prepared))
 
 
 if __name__ == "__main__":
     llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", processors=[ClosingPhrase])
-    params = SamplingParams(temperature=0, max_tokens=64, processors={"closing_phrase": {"phrase": " ~ Ask me more!"}})
+    params = SamplingParams(temperature=0, max_tokens=64, processors={"closing_phrase": {"phrase": " Ask me more!"}})
     result = llm.chat([{"role": "user", "content": "What is the capital of France?"}], params)[0]
     print(repr(result.choices[0].text))

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import torch
 from pydantic import BaseModel, Field
 
-from logitsmith import LLM, DenseProcessor, DenseRow, Edits, History, SamplingParams, Vocabulary
+from logitsmith import LLM, DenseProcessor, DenseRow, DrawnToken, Edits, History, SamplingParams, Vocabulary
 
 
 class FallbackPhrase(DenseProcessor):
     """Says `phrase`, once, when the likeliest token's probability is under `threshold`.
 
-    The tokens alone must show whether the phrase has begun, so until then the model cannot use the phrase's first token
-    for anything else. Open the phrase with a rare one.
+    The tokens cannot show whether the model chose them, so a record holds how many of the phrase's have been said.
     """
 
     name = "fallback_phrase"
+    observes_raw = False
 
     class Config(BaseModel):
         phrase: str = Field(min_length=1, max_length=1024)
@@ -27,33 +27,29 @@ class FallbackPhrase(DenseProcessor):
             raise ValueError("needs a phrase that the tokenizer can spell")
         return phrase
 
-    def __init__(self) -> None:
-        self.said = 0  # tokens since the phrase began
-
-    def accept(self, token_id: int) -> None:
-        if self.said or token_id == self.prepared[0]:
-            self.said += 1
-
     def edit(self, history: History, edits: Edits) -> None:
-        if 0 < self.said < len(self.prepared):
-            edits.force(self.prepared[self.said])
+        if 0 < (said := history.last_record or 0) < len(self.prepared):
+            edits.force(self.prepared[said])
 
     @classmethod
     def apply(cls, logits: torch.Tensor, rows: Sequence[DenseRow]) -> None:
         confidences = logits.softmax(-1).amax(-1).tolist()
-        for row, (processor, _), confidence in zip(logits, rows, confidences, strict=True):
+        for row, (processor, history), confidence in zip(logits, rows, confidences, strict=True):
             first = processor.prepared[0]
-            if processor.said or row[first] == -torch.inf:  # said already, or masked by another rule
-                continue
-            if confidence < processor.config.threshold:
+            is_free = not history.last_record and row[first] > -torch.inf  # not said yet, nor masked by another rule
+            if is_free and confidence < processor.config.threshold:
                 row[:], row[first] = -torch.inf, 0
-            else:
-                row[first] = -torch.inf
+                processor.note("unsure")
+
+    def observe_token(self, history: History, token: DrawnToken) -> None:
+        said = history.last_record or 0
+        if token.note == "unsure" or 0 < said < len(self.prepared):
+            token.keep(said + 1)
 
 
 if __name__ == "__main__":
     llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", processors=[FallbackPhrase])
-    phrase = "… I do not know."
+    phrase = "... I do not know."
     params = SamplingParams(
         temperature=0,
         max_tokens=32,

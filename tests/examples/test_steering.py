@@ -61,13 +61,19 @@ def test_continuations_from_the_prompt_are_boosted_once(start, context, output, 
 
 def test_the_closing_phrase_takes_the_probability_of_every_eos(start):
     probabilities = start(ClosingPhrase, PHRASE).probabilities(torch.zeros(1, len(WORDS)), ["a"])
-    assert probabilities[0].tolist() == pytest.approx([0.2, 0.2, 0.4, 0.2, 0, 0])
+    assert probabilities[0].tolist() == pytest.approx([1 / 6, 1 / 6, 3 / 6, 1 / 6, 0, 0])
 
 
 def test_the_closing_phrase_comes_whole_and_then_eos(start):
     rows = [sure_of(token) for token in (B, SO, OTHER_EOS, B, EOS, B)]
-    rows[1][A] = 1
-    assert greedy(start(ClosingPhrase, PHRASE, temperature=0), rows) == [B, A, SO, LONG, SO, EOS]
+    assert greedy(start(ClosingPhrase, PHRASE, temperature=0), rows) == [
+        B,
+        SO,
+        SO,
+        LONG,
+        SO,
+        EOS,
+    ]  # one `so` is its own
 
 
 def test_the_closing_phrase_waits_for_min_tokens(start):
@@ -77,7 +83,7 @@ def test_the_closing_phrase_waits_for_min_tokens(start):
 def test_the_fallback_phrase_comes_once_at_the_first_doubt(start):
     doubt = [0] * len(WORDS)
     rows = [sure_of(B), sure_of(SO), doubt, sure_of(B), sure_of(B), doubt, sure_of(SO)]
-    assert greedy(start(FallbackPhrase, PHRASE, temperature=0), rows) == [B, A, SO, LONG, SO, A, SO]
+    assert greedy(start(FallbackPhrase, PHRASE, temperature=0), rows) == [B, SO, SO, LONG, SO, A, SO]
 
 
 @pytest.mark.parametrize(("processor", "config"), [(LengthControl, {"start": 2}), (ClosingPhrase, PHRASE)])
@@ -130,10 +136,10 @@ def test_prompt_boost_on_the_model(printed_by):
 
 
 def test_closing_phrase_on_the_model(printed_by):
-    assert printed_by("closing_phrase") == ["'The capital of France is Paris. ~ Ask me more!'"]
+    assert printed_by("closing_phrase") == ["'The capital of France is Paris. Ask me more!'"]
 
 
 def test_fallback_phrase_on_the_model(printed_by):
     known, unknown = printed_by("fallback_phrase")
     assert known == "'The capital of France is Paris.'"
-    assert unknown.endswith("… I do not know.'")
+    assert unknown.endswith("... I do not know.'")

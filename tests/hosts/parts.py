@@ -99,4 +99,34 @@ class LuckyNumber(Processor):
         edits.force(0 if position < self.config.zeros else digits[position % 2])
 
 
-PROCESSORS = [f"{__name__}:{each.__name__}" for each in (Checksum, FailAt, TopTwo, LuckyNumber)]
+class Doubt(Processor):
+    """Sums the raw entropies. The sum decides which tokens are allowed, so a lost record will show."""
+
+    name = "doubt"
+
+    class Config(pydantic.BaseModel):
+        stop_after: int | None = None
+
+    def edit(self, history, edits):
+        edits.allow(range(int(history.last_record or 0) % 5, EOS, 5))
+
+    def observe_token(self, history, token):
+        token.keep((history.last_record or 0) + token.entropy)
+        if len(history.output_ids) + 1 == self.config.stop_after:
+            token.stop("enough doubt")
+
+
+class RawRunnerUp(DenseProcessor):
+    """Leaves only the model's second choice, if the truncation has."""
+
+    name = "raw_runner_up"
+    after_truncation = True
+
+    @classmethod
+    def apply(cls, logits, rows):
+        for values, row in zip(logits, rows, strict=True):
+            values[row.raw_logits.topk(2).indices[1]] += 1000
+
+
+_CLASSES = (Checksum, FailAt, TopTwo, LuckyNumber, Doubt, RawRunnerUp)
+PROCESSORS = [f"{__name__}:{each.__name__}" for each in _CLASSES]

@@ -33,7 +33,7 @@ class Request(NamedTuple):
     fields: dict[str, Any]
     length: int = LENGTH  # of its output
     finish_reason: str = "length"
-    stops_at_special_token: bool = False  # by a stop string, which is a rule that vLLM lacks
+    ends_by_our_rule: bool = False  # a processor's stop or a special token's text, for which a host is handed EOS
     vllm_draws_on: tuple[str, ...] = ()  # the runners on which `Processors` leaves its seed to vLLM's stream
 
     @property
@@ -52,11 +52,11 @@ def ours(**fields):
 
 
 def outcome_in_vllm(request, output, route, runner):
-    """A plug-in can end a request only by forcing EOS, so a failure and a stop at a special token each leave one."""
+    """A plug-in can end a request only by forcing EOS, so a failure and a stop that vLLM lacks each leave one."""
     token_ids, finish_reason = list(output.token_ids), output.finish_reason
     if route == "Processors" and runner in request.vllm_draws_on:
         return None
-    if request.finish_reason != "error" and not request.stops_at_special_token:
+    if request.finish_reason != "error" and not request.ends_by_our_rule:
         return Outcome(token_ids, finish_reason)
     if (token_ids[-1], finish_reason) != (EOS, "stop"):
         return Outcome(token_ids, "was not forced to EOS")
@@ -88,6 +88,8 @@ def _failing_at(position, **fields):
 _CHECKED = {"processors": {"checksum": {}}}
 _PENALTIES = {"repetition_penalty": 1.5, "frequency_penalty": 0.5}
 _FURTHER_SAMPLER = {"temperature": 1.5, "typical_p": 0.8, "top_p": 0.9}
+_LOOP = {"max_pattern_size": 2, "min_count": 2}
+_THINKING = {"thinking_start": "(", "thinking_end": ")"}
 _A, _B, _C = _TOKENIZER.encode("abc")
 
 REQUESTS = [
@@ -124,6 +126,33 @@ REQUESTS = [
     Request("a processor that raises", [12], _failing_at(3), 3, "error"),
     Request("a processor that raises at once", [13], _failing_at(0), 0, "error"),
     Request("no token left", [14], _greedy(allowed_token_ids=[_A, _B], no_repeat_ngram_size=1), 2, "error"),
+    Request("a record", LONG[0], _greedy(processors={"doubt": {}})),
+    Request("a record and a seed", LONG[1], {"seed": 5, "top_p": 0.9, "processors": {"doubt": {}}}),
+    Request("a processor's stop", LONG[2], _greedy(processors={"doubt": {"stop_after": 4}}), 4, "stop", True),
+    Request("raw logits after truncation", LONG[3], {"seed": 6, "top_k": 3, "processors": {"raw_runner_up": {}}}),
+    Request("mirostat", LONG[0], {"seed": 7, **_PENALTIES, "mirostat": 2, "mirostat_tau": 2, "mirostat_eta": 1}),
+    Request("mirostat after XTC", LONG[1], {"seed": 8, "xtc_probability": 0.5, "mirostat": 2, "mirostat_eta": 1}),
+    Request("adaptive-p", LONG[2], {"seed": 9, "min_p": 0.05, "adaptive_target": 0.1, "adaptive_decay": 0.2}),
+    Request(
+        "a confidence stop", LONG[3], {"seed": 10, "confidence_stop": {"threshold": 99, "window": 5}}, 5, "stop", True
+    ),
+    Request("a loop", LONG[0], _saying("cababc", repetition_detection=_LOOP), 5, "stop", True),
+    Request(
+        "a loop before min_tokens", [15], _saying("aaaaab", repetition_detection=_LOOP, min_tokens=4), 4, "stop", True
+    ),
+    Request(
+        "a loop in thinking",
+        [*LONG[1][1:], *_TOKENIZER.encode("(")],
+        {"seed": 11, "logit_bias": {_A: 50}, "repetition_detection": _LOOP, **_THINKING},
+        5,
+        "stop",
+        True,
+    ),
+    Request(
+        "settings after thinking",
+        [*LONG[2][1:], *_TOKENIZER.encode("(")],
+        _greedy(seed=12, thinking_token_budget=2, after_thinking={"temperature": 2, "top_k": 50}, **_THINKING),
+    ),
 ]
 
 # vLLM's fields of requests that its front end must refuse on either route, each with a part of the message.
@@ -132,6 +161,9 @@ REFUSED_IN_VLLM = [
     (ours(tpo_p=1), "tpo_p: unknown field"),
     (ours(top_p=0.5), "is applied by vLLM"),
     (ours(stats=True), "cannot be returned through vLLM"),
+    (ours(return_sampling_mask=True), "cannot be returned through vLLM"),
+    (ours(edited_by="nothing"), "unknown field"),
+    (ours(repetition_detection=_LOOP) | {"ignore_eos": True}, "only with EOS"),
     (ours(bad_words_ids=[[VOCAB]]), "bad_words_ids"),
     (ours(processors={"absent": {}}), "must name one of"),
     ({"extra_args": {"logitsmith": "{"}}, "extra_args.logitsmith"),

@@ -30,6 +30,7 @@ from tests.hosts.request_table import (
 
 MODEL, TOKENIZER = parts.tiny_model(), parts.tokenizer_with_end()
 LEFT_TO_GENERATE = {"stop", "min_tokens", "max_tokens", "ignore_eos"}
+OBSERVING = {"mirostat", "adaptive_target", "confidence_stop", "repetition_detection"}
 
 
 def in_cramped_llm(requests):
@@ -68,24 +69,25 @@ def in_decode(requests):
 
 
 def in_logits_adapter(requests):
-    taken = [each for each in requests if each.params.temperature == 0 and LEFT_TO_GENERATE.isdisjoint(each.fields)]
+    repeatable = [each for each in requests if each.params.temperature == 0 or OBSERVING & each.fields.keys()]
+    taken = [each for each in repeatable if LEFT_TO_GENERATE.isdisjoint(each.fields)]
     inputs, params = padded(taken), [SamplingParams(**request.fields) for request in taken]
     adapter = LogitsAdapter(params, inputs.input_ids, inputs.attention_mask, tokenizer=TOKENIZER, processors=PROCESSORS)
     output = MODEL.generate(**inputs, logits_processor=[adapter], max_new_tokens=LENGTH)
     outcomes = {
-        taken[row].name: outcome_in_generate(tokens, params[row].stop_token_ids, row in adapter.errors)
+        taken[row].name: outcome_in_generate(tokens, params[row].stop_token_ids, row, adapter)
         for row, tokens in enumerate(output[:, inputs.input_ids.shape[1] :].tolist())
     }
     return [outcomes.get(request.name) for request in requests]
 
 
-def outcome_in_generate(tokens, stop_token_ids, has_failed):
-    """The first EOS ends a row. It is the row's own, unless it was forced after a failure or a stop token."""
+def outcome_in_generate(tokens, stop_token_ids, row, adapter):
+    """The first EOS ends a row. It is the row's own, unless it was forced after a failure or a stop."""
     if EOS not in tokens:
         return Outcome(tokens, "length")
     before = tokens[: tokens.index(EOS)]
-    if has_failed:
-        return Outcome(before, "error")
+    if row in adapter.errors or row in adapter.stop_reasons:
+        return Outcome(before, "error" if row in adapter.errors else "stop")
     return Outcome(before if before and before[-1] in stop_token_ids else [*before, EOS], "stop")
 
 
@@ -120,6 +122,8 @@ def in_the_manuals_adapter(requests):
                 adapter.preempt(index, output)
             elif adapter.finish(index, running.pop(index)):
                 outcomes[index] = Outcome(output[:-1], "error")
+            elif requests[index].ends_by_our_rule and output[-1] == EOS:
+                outcomes[index] = Outcome(output[:-1], "stop")
             else:
                 outcomes[index] = Outcome(output, "stop" if stops[index].has_stopped else "length")
     return outcomes

@@ -18,7 +18,7 @@ class DrawnToken:
     note: Any = None  # what this processor's `edit` or `apply` noted in this step
     logprob_before_apply: float | None = None  # under the logits that this dense processor's `apply` was given
 
-    # Of the model's own distribution.
+    # Of the model's own distribution, unless the class has turned `observes_raw` off.
     logprob: float = math.nan
     entropy: float = math.nan
     log_z: float = math.nan

@@ -35,6 +35,7 @@ class Processor:
     settings: ClassVar[Any] = _NoFields()  # None until `configure` has been given the settings that have no default
     always: ClassVar[bool] = False  # whether it runs for every request, asked for or not
     observed_top: int = 0  # how many of the likeliest tokens `observe_token` is shown; `__init__` may set it
+    observes_raw: ClassVar[bool] = True  # False saves a pass, if `observe_token` needs nothing of the raw logits
 
     # These are set before `__init__`, which takes no argument and may raise ValueError to refuse the request.
     config: Any

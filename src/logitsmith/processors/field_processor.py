@@ -1,17 +1,14 @@
 """The base class of the built-ins that fields of `SamplingParams` turn on."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from logitsmith.contracts import Processor
-from logitsmith.contracts.processor import overrides
 from logitsmith.params import SamplingParams
 
 
 class FieldProcessor(Processor):
     """Its `name` is that of the main field, so that refusals and explain speak in the request's own terms."""
-
-    reads_raw_values: ClassVar[bool] = False  # whether `observe_token` needs them, which takes another pass
 
     @classmethod
     def config_from(cls, params: SamplingParams) -> Mapping[str, Any] | None:
@@ -26,10 +23,3 @@ class GroupedProcessor(FieldProcessor):
     def before_edits(cls, processors: Sequence[Self], batch_size: int) -> None:
         """Called once in a step, with the instances whose `edit` is about to run and the number of all sequences."""
         raise NotImplementedError
-
-
-def observes_raw_values(processor: type[Processor]) -> bool:
-    """Whether its `observe_token` may read the model's own distribution. Only a built-in can say that it does not."""
-    if issubclass(processor, FieldProcessor):
-        return processor.reads_raw_values
-    return overrides(processor, "observe_token")

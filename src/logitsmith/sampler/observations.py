@@ -1,5 +1,6 @@
 """What a sequence's processors have made of its tokens: their records, and where one of them stopped it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -45,8 +46,17 @@ class Observations:
         if self.stop and self.stop[0] >= length:
             self.stop = None
 
-    def copy(self) -> Self:
-        return type(self)({name: store.copy() for name, store in self.records.items()}, self.stop, self.drawn[:])
+    def copy(self, length: int) -> Self:
+        """A copy for an output of this length, without the draws that it has already committed."""
+        records = {name: store.copy() for name, store in self.records.items()}
+        return type(self)(records, self.stop, [each for each in self.drawn if each.position >= length])
+
+    def resume(self, saved: "Observations", output: Sequence[int]) -> None:
+        """Go on from `saved`. A host may have dropped some tokens since, or taken those that were drawn."""
+        self.load(saved)
+        self.cut(len(output))
+        for position in [each.position for each in self.drawn if each.position < len(output)]:
+            self.commit(position, output[position])
 
     def load(self, saved: "Observations") -> None:
         """Become a copy of `saved`. The stores stay the same objects, since the processors' histories hold them."""

@@ -127,7 +127,8 @@ class Sampler:
     def snapshot(self, request_id: Hashable) -> Snapshot:
         """The sequence as it stands, as plain data for `restore`."""
         sequence = self._up_to_date(request_id)
-        stream, observations = sequence.stream, sequence.observations and sequence.observations.copy()
+        stream = sequence.stream
+        observations = sequence.observations and sequence.observations.copy(len(sequence.output))
         tokens = sequence.prompt[:], sequence.output[:]
         return Snapshot(sequence.params, *tokens, stream.choice, tuple(stream.keys), observations)
 
@@ -278,8 +279,7 @@ class Sampler:
             raise ValueError(f"request {brief(request_id)} is already in the sampler")
         sequence = self._admission.admit(request_id, params, prompt_ids, output_ids, stream)
         if observed and sequence.observations:
-            sequence.observations.load(observed)
-            sequence.observations.cut(len(sequence.output))
+            sequence.observations.resume(observed, sequence.output)
         self._observer.open(sequence)
         sequence.open()
         self._sequences[request_id] = sequence

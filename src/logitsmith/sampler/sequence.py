@@ -12,7 +12,6 @@ from logitsmith.kernels.layout import NONE
 from logitsmith.kernels.state import State
 from logitsmith.params import SamplingParams, limits
 from logitsmith.params.errors import brief
-from logitsmith.processors.field_processor import observes_raw_values
 from logitsmith.sampler.admission.plan import Plan
 from logitsmith.sampler.failures import RowFailure, failure_in, refusal_by
 from logitsmith.sampler.instance import Notes, ProcessorInstance
@@ -165,4 +164,4 @@ def _observed_top(instance: ProcessorInstance) -> int:
     if type(count) is not int or not 0 <= count <= limits.MAX_LOGPROBS:
         problem = ValueError(f"observed_top must be from 0 to {limits.MAX_LOGPROBS}, got {brief(count)}")
         raise refusal_by(instance.cls, problem)
-    return count if observes_raw_values(instance.cls) else NONE
+    return count if instance.cls.observes_raw else NONE

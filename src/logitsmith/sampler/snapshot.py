@@ -29,6 +29,11 @@ class Snapshot:
         stores = self.observations.records if self.observations else {}
         return {name: Records(store, self.output_ids) for name, store in stores.items()}
 
+    @property
+    def uncommitted_ids(self) -> list[int]:
+        """What the last step drew for observing processors and did not commit. Committing these keeps their records."""
+        return [each.token for each in self.observations.drawn] if self.observations else []
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Only the parameters that were given are stored, so that a later release with more of them can load it."""
         given = self.params.model_dump(exclude_unset=True)

@@ -5,7 +5,7 @@ The token must follow our order of stages all the same, so we do as little as ke
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,6 +22,14 @@ class Handover(Enum):
     LOGITS = auto()  # the logits after the processors, for the host to finish
     DISTRIBUTION = auto()  # the final log-probabilities, scaled so that the host's temperature cancels
     TOKEN = auto()  # our own draw, as the only token left
+
+
+class Handed(NamedTuple):
+    """What `hand_over` found, all by the host's rows."""
+
+    errors: dict[int, str]
+    stops: dict[int, str]  # the reason, where the row's token is the last that its processors allow
+    drawn_rows: list[int]  # where only our own token is left
 
 
 def changed_fields(params: SamplingParams, names: Iterable[str]) -> list[str]:
@@ -51,8 +59,8 @@ def hand_over(
     request_ids: Sequence[Hashable],
     drafts: Mapping[Any, Sequence[int]] | None = None,
     temperatures: list[float] | None = None,
-) -> dict[int, str]:
-    """Overwrite these rows of the host's logits, and return the cause for each that fails. Nothing is committed.
+) -> Handed:
+    """Overwrite these rows of the host's logits. Nothing is committed.
 
     `temperatures` are those by which the host will divide the rows, if it will.
     """
@@ -61,9 +69,14 @@ def hand_over(
     if handover is Handover.TOKEN:
         step = sampler.step(given, request_ids, commit=False, drafts=drafts)
         force_tokens(logits, rows, step.token_ids.clamp(min=0))
-        return {rows[index]: cause for index, cause in step.row_errors.items()}
+        return Handed(_by_host_row(step.row_errors, rows), _by_host_row(step.row_stops, rows), rows)
     processed = sampler.process(given, request_ids, drafts, final=handover is Handover.DISTRIBUTION)
     if handover is Handover.DISTRIBUTION and temperatures:
         processed.logits.mul_(processed.logits.new_tensor(temperatures)[:, None])
     logits[rows, :size] = processed.logits.to(logits.dtype)
-    return {rows[index]: cause for index, cause in processed.row_errors.items()}
+    drawn_rows = [rows[index] for index in processed.drawn_rows]
+    return Handed(_by_host_row(processed.row_errors, rows), _by_host_row(processed.row_stops, rows), drawn_rows)
+
+
+def _by_host_row(found: dict[int, str], rows: list[int]) -> dict[int, str]:
+    return {rows[index]: text for index, text in found.items()}

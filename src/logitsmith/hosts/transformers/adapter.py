@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from transformers import LogitsProcessor
 
 from logitsmith.contracts.vocabulary import eos_tuple
+from logitsmith.hosts.common.frames import host_frames
 from logitsmith.hosts.common.handover import Handover, changed_fields, choose_handover, hand_over
 from logitsmith.hosts.common.rows import force_tokens, without_placeholders
 from logitsmith.hosts.transformers.prompts import for_each_prompt, shared_seed, unpadded
-from logitsmith.params import SamplingParams
+from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.params.sampling import in_stages
 from logitsmith.registry.registry import Registry
@@ -30,7 +31,7 @@ class LogitsAdapter(LogitsProcessor):
     """Applies `sampling_params` to the scores of the prompts in `input_ids`, and leaves the draw to `generate()`.
 
     Every call reads each row's history afresh, so beams may reorder the rows and assisted decoding may rewind them.
-    `errors` holds the cause for each row that has been forced to EOS.
+    A row is forced to EOS after a failure or a processor's stop: `errors` has the causes, `stop_reasons` the reasons.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class LogitsAdapter(LogitsProcessor):
         processors: Iterable[Any] = (),
     ) -> None:
         self.errors: dict[int, str] = {}
+        self.stop_reasons: dict[int, str] = {}
         self._padded = input_ids.cpu().numpy().copy()
         self._prompts = unpadded(input_ids, attention_mask)
         self._params = for_each_prompt(sampling_params, len(input_ids))
@@ -74,9 +76,16 @@ class LogitsAdapter(LogitsProcessor):
                 force_tokens(result, [row], self._eos[0])  # generate() knows no other way to end a row
                 continue
             sampler.sync(row, output)
+            if reason := sampler.stop_reason(row):
+                force_tokens(result, [row], self._ending(row, "stopped", reason))
+                continue
             groups.setdefault(handovers[row // copies], []).append(row)
         for handover, rows in groups.items():
-            for row, cause in hand_over(sampler, handover, result, rows, rows).items():
+            handed = hand_over(sampler, handover, result, rows, rows)
+            if handed.drawn_rows:
+                _require_plain_decoding()
+            self.stop_reasons |= handed.stops
+            for row, cause in handed.errors.items():
                 self._fail(result, row, cause)
         return result  # type: ignore[return-value]
 
@@ -95,10 +104,24 @@ class LogitsAdapter(LogitsProcessor):
             sampler.add(row, self._params[index], prompt_ids=prompt, choice=choice)
         return sampler, [choose_handover(sampler, params) for params in self._params]
 
-    def _fail(self, scores: torch.Tensor, row: int, cause: str) -> None:
+    def _ending(self, row: int, event: str, cause: str) -> int:
         if not self._eos:
-            raise RuntimeError(f"row {row} has failed, and there is no EOS token to end it with: {cause}")
+            raise RuntimeError(f"row {row} has {event}, and there is no EOS token to end it with: {cause}")
+        return self._eos[0]
+
+    def _fail(self, scores: torch.Tensor, row: int, cause: str) -> None:
+        eos = self._ending(row, "failed", cause)
         if self.errors.get(row) != cause:
             logger.warning("row %d is forced to EOS: %r", row, cause)
         self.errors[row] = cause
-        force_tokens(scores, [row], self._eos[0], max(_FAILED_SCORE, torch.finfo(scores.dtype).min))
+        force_tokens(scores, [row], eos, max(_FAILED_SCORE, torch.finfo(scores.dtype).min))
+
+
+def _require_plain_decoding() -> None:
+    """A row with one token left gives beams no choice, and assisted decoding commits tokens of other calls."""
+    for frame in host_frames("transformers"):
+        if "beam_search" in frame.f_code.co_name or "assisted" in frame.f_code.co_name:
+            kind = "a processor that observes tokens or sets a step's parameters"
+            raise InvalidRequest(
+                f"sampling_params: {kind} cannot run with beams or assisted decoding", "sampling_params"
+            )

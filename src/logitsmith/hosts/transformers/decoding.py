@@ -43,8 +43,8 @@ def decode(
     """Pass this to `generate()` as `custom_generate`, with one `sampling_params` for all prompts or one for each.
 
     `processors` registers processors for the call; or pass a `sampler` of your own, which may serve many calls.
-    With `return_dict_in_generate`, the output also has each row's `details`, `finish_reasons`, `errors` and
-    `telemetry_lost`.
+    With `return_dict_in_generate`, the output also has each row's `details`, `finish_reasons`, `stop_reasons`,
+    `errors` and `telemetry_lost`.
     """
     given = _generate_arguments() | model_kwargs
     streamer, tokenizer = given.get("streamer"), given.get("tokenizer")

@@ -28,6 +28,7 @@ class Row:
     stops: StopChecker = field(init=False)  # set on admission
     details: list[TokenDetail] = field(default_factory=list)
     finish_reason: str | None = None
+    stop_reason: str | int | None = None
     error: str | None = None
     telemetry_lost: int | None = None  # records, if the row is logged
 
@@ -79,6 +80,7 @@ class DecodeHooks:
                 output.scores = tuple(self._scores[: len(output.scores)])
             output.details = [row.details for row in self._rows]
             output.finish_reasons = [row.finish_reason for row in self._rows]
+            output.stop_reasons = [row.stop_reason for row in self._rows]
             output.errors = [row.error for row in self._rows]
             output.telemetry_lost = [row.telemetry_lost for row in self._rows]
         return output
@@ -91,15 +93,18 @@ class DecodeHooks:
             self._scores.append(torch.zeros_like(logits))
             self._scores[-1][live] = sampler.probabilities(given, ids).log()
         step = sampler.step(given, ids)
-        tokens = step.token_ids.tolist()
+        tokens, stops = step.token_ids.tolist(), step.row_stops
         for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):
             if token < 0:
                 row.finish_reason, row.error, tokens[index] = "error", step.row_errors[index], self._pad
                 logger.warning("row %d has failed, and is padded from here on: %r", live[index], row.error)
                 continue
             row.stops.push(token)
-            if row.stops.has_stopped or row.stops.length == row.params.max_tokens:
-                row.finish_reason = "stop" if row.stops.has_stopped else "length"
+            if row.stops.has_stopped or index in stops:
+                row.finish_reason = "stop"
+                row.stop_reason = row.stops.stop_reason if row.stops.has_stopped else stops[index]
+            elif row.stops.length == row.params.max_tokens:
+                row.finish_reason = "length"
             if self._reports:
                 row.details.append(step.detail(index))
         return tokens

@@ -35,14 +35,20 @@ class VllmRequest:
         """Put the request in the sampler, once its tokens can be read. `saved` is from before a preemption."""
         with self._failing_on_error():
             tokens: dict[str, Any] = {"prompt_ids": prompt, "output_ids": output}
-            if saved and self.params.seed is None:
-                snapshot = dataclasses.replace(saved.stream, params=self.params, **tokens)
-                # The new seed is for a false match with an identical request, which would otherwise draw the same.
-                self._sampler.restore(self, snapshot, seed=self._shared.seeds.getrandbits(63))
-            else:
+            if saved is None:
                 self._sampler.add(self, self.params, **tokens)
-            if saved and output[-1:] == [self.eos]:
+                if output and self._sampler.snapshot(self).records:
+                    self.fail("its processors' records were lost while vLLM had preempted it")
+                return
+            # A new seed is for a false match with an identical request, which would otherwise draw the same.
+            seed = self._shared.seeds.getrandbits(63) if self.params.seed is None else self.params.seed
+            self._sampler.restore(self, dataclasses.replace(saved.stream, params=self.params, **tokens), seed=seed)
+            if output[-1:] == [self.eos]:
                 self.error = saved.error
+
+    @property
+    def is_stopped_by_processor(self) -> bool:
+        return self in self._sampler and self._sampler.stop_reason(self) is not None
 
     def save(self) -> Saved | None:
         """What it needs if vLLM preempts it. None if it was never admitted."""

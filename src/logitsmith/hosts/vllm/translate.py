@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from logitsmith.contracts.processor import overrides
 from logitsmith.hosts.common.handover import PENALTIES
 from logitsmith.hosts.vllm import config, v1_plug_ins
 from logitsmith.params import InvalidRequest, SamplingParams, limits
 from logitsmith.params.errors import one_line, refusal
+from logitsmith.params.hosted import HostedParams
 from logitsmith.params.sampling import NESTED_KEY, in_stages, nested_fields
 from logitsmith.registry.registry import Registry
 from logitsmith.telemetry import target
@@ -25,10 +27,15 @@ _UNAVAILABLE = {
     "structured_outputs_after_thinking": "is set for the whole engine in vLLM, with --reasoning-parser",
     "strip_prefix_space": "cannot change the text that vLLM returns",
     "stats": "cannot be returned through vLLM",
+    "return_sampling_mask": "cannot be returned through vLLM",
 }
 _WORKER_ONLY = ("penalty_last_n", "penalty_exempt_ids")
 # Features of vLLM that choose the token themselves.
 _DRAWN_BY_VLLM = ("thinking_token_budget", "trace_decode_token_ids")
+# What vLLM applies to the logits before it calls a sampler, and before it calls a plug-in in either interface.
+_BEFORE_SAMPLERS = ("structured_outputs",)
+_BEFORE_PLUG_INS = (*_BEFORE_SAMPLERS, *_MASKS, "bad_words", *PENALTIES)
+_STOPPING = ("confidence_stop", "repetition_detection")
 
 
 class Translator:
@@ -58,7 +65,11 @@ class Translator:
     def for_processors(self, vllm_params: Any, host_fields: tuple[str, ...] = AFTER_V2_PLUG_INS) -> SamplingParams:
         """Our own fields, and the `host_fields`, which vLLM has yet to apply when it calls a plug-in."""
         own = _own_fields(vllm_params, dict.fromkeys(_WORKER_ONLY, "needs --worker-cls logitsmith.hosts.vllm.Worker"))
-        return self._params(vllm_params, own, host_fields)
+        own["edited_by"] = _applied(vllm_params, _BEFORE_PLUG_INS)
+        params = self._params(vllm_params, own, (*host_fields, "min_tokens"))  # which holds back a processor's stop
+        if (name := drawn_by_vllm(vllm_params)) and _is_observed(self.registry, params):
+            raise refusal(name, getattr(vllm_params, name), "lets vLLM choose tokens that a processor must see drawn")
+        return params
 
     def for_worker(self, vllm_params: Any) -> SamplingParams:
         """Everything that bears on the token."""
@@ -70,6 +81,7 @@ class Translator:
         own |= {
             "bad_words_ids": [*(vllm_params.bad_words_token_ids or ()), *own_words],
             "stop_token_ids": [token for token in vllm_params.all_stop_token_ids if 0 <= token < self._vocab_size],
+            "edited_by": _applied(vllm_params, _BEFORE_SAMPLERS),
             "logprobs": None if scored_by_vllm(vllm_params) else vllm_params.logprobs,
         }
         return self._params(vllm_params, own, (*_MASKS, *PENALTIES, *_DRAW))
@@ -84,7 +96,7 @@ class Translator:
         given["extra_args"] = self._arguments(vllm_params) | self._log_keys(vllm_params) or None
         if self.plug_ins:
             return v1_plug_ins.WithVllmParams(**own, **given, vllm_params=vllm_params)
-        return SamplingParams(**own, **given)
+        return HostedParams(**own, **given)
 
     def _arguments(self, vllm_params: Any) -> dict[str, Any]:
         """Keys that are not ours may hold any Python object, so they are kept only for installed batch processors."""
@@ -117,6 +129,17 @@ def _extra(vllm_params: Any) -> dict[str, Any]:
     return vllm_params.extra_args or {}
 
 
+def _applied(vllm_params: Any, names: tuple[str, ...]) -> str:
+    """Those of the fields that the request has set, in words. Each is off when it is empty or at our own default."""
+    given = {name: getattr(vllm_params, name, None) for name in names}
+    found = [name for name, value in given.items() if value and value != SamplingParams.model_fields[name].default]
+    return f"vLLM's {' and '.join(found)}" if found else ""
+
+
+def _is_observed(registry: Registry, params: SamplingParams) -> bool:
+    return any(overrides(use.processor, "observe_token") for use in registry.resolve(params))
+
+
 def drawn_by_vllm(vllm_params: Any) -> str | None:
     """The field, if any, for which `Worker` leaves this request's draw to vLLM's sampler."""
     return next((name for name in _DRAWN_BY_VLLM if getattr(vllm_params, name, None) is not None), None)
@@ -132,6 +155,10 @@ def _own_fields(vllm_params: Any, also_refused: dict[str, str]) -> dict[str, Any
     own = nested_fields(vllm_params.extra_args)
     for name, value in own.items():
         reason = "is applied by vLLM, so set vLLM's own parameter" if name in _APPLIED_BY_VLLM else None
+        if name in _STOPPING and vllm_params.ignore_eos:
+            reason = "can end a request in vLLM only with EOS, which ignore_eos ignores"
+        if name not in SamplingParams.model_fields and name in HostedParams.model_fields:
+            reason = "unknown field"
         if reason := _UNAVAILABLE.get(name) or reason or also_refused.get(name):
             raise refusal(f"extra_args.{NESTED_KEY}.{name}", value, reason)
     return own

@@ -10,12 +10,13 @@ import torch
 
 from logitsmith import batch
 from logitsmith.params import SamplingParams
+from logitsmith.params.hosted import HostedParams
 from logitsmith.registry import loading
 
 V1_MODULE = "vllm.v1.sample.logits_processor"
 
 
-class WithVllmParams(SamplingParams):
+class WithVllmParams(HostedParams):
     """Our parameters, carrying vLLM's own for the plug-ins that expect those."""
 
     vllm_params: Any = pydantic.Field(None, exclude=True)

@@ -17,6 +17,7 @@ class AdaptiveP(FieldProcessor, DenseProcessor):
     """Its record is the moving average of the drawn tokens' probabilities. It aims to offset that average's error."""
 
     name = "adaptive_target"
+    observes_raw = False
     after_truncation = True
 
     @classmethod

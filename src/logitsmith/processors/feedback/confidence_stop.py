@@ -13,7 +13,6 @@ class ConfidenceStop(FieldProcessor):
     """Its record is the token's confidence. A token that no step drew has none, and a window with one is not full."""
 
     name = "confidence_stop"
-    reads_raw_values = True
     Config = ConfidenceWindow
 
     @classmethod

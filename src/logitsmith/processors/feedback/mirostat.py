@@ -19,6 +19,7 @@ class _Mirostat(FieldProcessor):
     """Its record is mu, the most surprise in bits that the next token may have."""
 
     name = "mirostat"
+    observes_raw = False
 
     def mu(self, history: History) -> float:
         mu: float | None = history.last_record

@@ -16,6 +16,7 @@ class LoopDetection(FieldProcessor):
     """While it closes a thinking block, a token's record is how many of the closing tokens have been said."""
 
     name = "repetition_detection"
+    observes_raw = False
     prepared: Closing | None  # None if the output cannot think
 
     class Config(pydantic.BaseModel):

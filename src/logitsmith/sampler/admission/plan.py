@@ -19,11 +19,13 @@ from logitsmith.kernels import bitmask
 from logitsmith.kernels.layout import ENTRY, EXEMPT, NONE, SLOT, STOPS, Mode
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
+from logitsmith.params.hosted import why_not_raw
 from logitsmith.params.turns import give_way, slices
 from logitsmith.processors.field_processor import GroupedProcessor
 from logitsmith.processors.phrases.bad_words import BadWords, Endings
 from logitsmith.registry.registry import Use
 from logitsmith.sampler.arguments import token_array
+from logitsmith.sampler.failures import refusal_by
 from logitsmith.sampler.observers.explained import Explained
 from logitsmith.telemetry.target import Target
 
@@ -76,7 +78,7 @@ def make_plan(params: SamplingParams, vocabulary: Vocabulary, uses: list[Use], l
     if len(bans) < len(words):
         uses = [Use(BadWords, Endings(word for word in words if len(word) > 1)), *uses]
     stops = frozenset((*vocabulary.eos_token_ids, *ids.get("stop_token_ids", ())) if params.min_tokens else ())
-    observers = _observers(uses) if uses else []
+    observers = _observers(uses, params) if uses else []
     settings = _settings(
         params, vocabulary.size, stats=params.stats or log_target is not None, observed=bool(observers)
     )
@@ -97,12 +99,16 @@ def make_plan(params: SamplingParams, vocabulary: Vocabulary, uses: list[Use], l
     )
 
 
-def _observers(uses: list[Use]) -> list[str]:
+def _observers(uses: list[Use], params: SamplingParams) -> list[str]:
     names = [use.processor.name for use in uses]
     if len(set(names)) < len(names):  # notes and records go by name
         twice = next(name for name in names if names.count(name) > 1)
         raise InvalidRequest(f"{twice}: must not be set together with the processor of the same name", twice)
-    return [use.processor.name for use in uses if overrides(use.processor, "observe_token")]
+    observers = [use.processor for use in uses if overrides(use.processor, "observe_token")]
+    for observer in observers:
+        if observer.observes_raw and (reason := why_not_raw(params)):
+            raise refusal_by(observer, ValueError(reason))
+    return [observer.name for observer in observers]
 
 
 def _distinct(given: Collection[int], vocabulary: Vocabulary, name: str) -> list[int]:

@@ -77,4 +77,5 @@ class UndoOnInterrupt:
 
 
 def _copy_observations(sequences: list[Sequence]) -> list[tuple[Observations, Observations]]:
-    return [(each.observations, each.observations.copy()) for each in sequences if each.observations and not each.error]
+    live = [(each.observations, len(each.output)) for each in sequences if each.observations and not each.error]
+    return [(observations, observations.copy(length)) for observations, length in live]

@@ -13,6 +13,7 @@ from logitsmith.contracts.processor import overrides
 from logitsmith.kernels.backend import Backend
 from logitsmith.kernels.layout import Stage, Status
 from logitsmith.kernels.state import State
+from logitsmith.params.hosted import why_not_raw
 from logitsmith.sampler.failures import RowFailure, failure_in
 from logitsmith.sampler.instance import ProcessorInstance
 from logitsmith.sampler.pipeline.inputs import DenseResult, StepInputs
@@ -76,6 +77,8 @@ class DensePass:
         self._store_result(cls.name, dict(enumerate(rows)), tensor, masked)
 
     def _raw_logits(self, row: int) -> torch.Tensor:
+        if reason := why_not_raw(self._inputs.layout.owners[row].params):
+            raise ValueError(f"raw_logits {reason}")
         return self._logits[row].to(torch.float32, copy=True)
 
     def _apply_batch(self, driver: BatchDriver, cls: type[BatchProcessor]) -> None:

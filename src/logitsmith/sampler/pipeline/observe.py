@@ -81,7 +81,7 @@ def _observe(inputs: StepInputs, row: int, token_id: int, sampled: float, raw: _
         token = DrawnToken(token_id, sampled, notes.get(instance.name))
         if (given := inputs.dense_inputs.get((row, instance.name))) is not None:
             token.logprob_before_apply = float(given.log_softmax(0)[token_id])
-        if raw:
+        if raw and instance.cls.observes_raw:
             _describe(token, raw, instance)
         instance.observe(token, notes)
         record, reason = answer_of(token)

@@ -47,7 +47,7 @@ class PluginRequest(VllmRequest):
             saved = self._shared.removed.claim(self.digest, output, others) if output else None
             self.admit(prompt, output, saved)
         self.synced_length = len(output)
-        return not self.error
+        return not self.error and not self.is_stopped_by_processor
 
     def may_lead_to(self, output: list[int]) -> bool:
         """A quick test, which spares most requests a snapshot when another comes back with this output."""
@@ -123,11 +123,13 @@ class PluginStep:
         requests = [each.request for each in group]
         drafts = {each.request: each.drafts for each in group if each.drafts}
         try:
-            causes = hand_over(self._sampler, handover, logits, rows, requests, drafts, temperatures)
+            causes, stops, _ = hand_over(self._sampler, handover, logits, rows, requests, drafts, temperatures)
         except Exception as error:
-            causes = dict.fromkeys(rows, describe(error))
+            causes, stops = dict.fromkeys(rows, describe(error)), {}
         for each in group:
             each.request.provisional_error = causes.get(each.first)
             if failed := [row for row in each.rows if row in causes]:
                 each.request.log_error(causes.get(each.first) or f"should its drafts be accepted: {causes[failed[0]]}")
                 force_tokens(logits, failed, each.request.eos)
+            if stops and (past_the_end := [row + 1 for row in each.rows[:-1] if row in stops]):
+                force_tokens(logits, past_the_end, each.request.eos)

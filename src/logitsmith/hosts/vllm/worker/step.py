@@ -43,8 +43,8 @@ class WorkerRequest(VllmRequest):
             self.sync(output)
         else:
             self.admit(without_placeholders(prompt, self._sampler.vocabulary.size), output, self._earlier)
-        if self.is_watched:
-            self.output, self.is_stopped = list(output), self.has_stopped(output)
+        self.output = list(output) if self.is_watched else []
+        self.is_stopped = self.is_stopped_by_processor or (self.is_watched and self.has_stopped(output))
 
 
 class Draw(NamedTuple):
@@ -96,7 +96,10 @@ class WorkerStep:
                 request.output.append(drawn[row])
                 request.is_stopped = request.has_stopped(request.output)
             self._sampler.flush()  # so that the step's records are stored before its tokens reach a client
-        return Draw(tokens, list(running), step)
+        rows = list(running)
+        for index in step.row_stops if step else ():
+            running[rows[index]].is_stopped = True
+        return Draw(tokens, rows, step)
 
     def _step(self, logits: torch.Tensor, requests: dict[int, WorkerRequest]) -> Step | None:
         given = select_rows(logits, list(requests), self._sampler.vocabulary.size)

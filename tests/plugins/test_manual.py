@@ -1,5 +1,6 @@
 """Follows the tutorial as a reader would, and runs the reference page's code."""
 
+import json
 import os
 import re
 import runpy
@@ -45,6 +46,14 @@ def test_check_it(project, cli):
     runpy.run_path("test_sentence_limit.py")["test_conformance"]()
 
 
+def test_it_remembers(project, cli):
+    assert len((project / "patience.py").read_text().splitlines()) < 15
+    status, out, _ = cli(*command("logitsmith generate HuggingFaceTB/SmolLM2-135M-Instruct --processor patience"))
+    (choice,) = json.loads(out)["choices"]
+    assert status == 0 and choice["stop_reason"] == "too_unsure" and 3 < len(choice["token_ids"]) < 40
+    assert cli(*command("logitsmith check patience"))[0] == 0
+
+
 def test_install_it(project, cli, monkeypatch):
     site, offline = project / "site", ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
     subprocess.run([sys.executable, "-m", "pip", *command("pip"), *offline, "--target", site], check=True)
@@ -52,9 +61,9 @@ def test_install_it(project, cli, monkeypatch):
     assert "sentence_limit" not in Sampler(4).processors
     monkeypatch.syspath_prepend(site)
     assert "- sentences: integer = 1  How many to allow." in cli(*command("logitsmith processors"))[1]
-    assert is_one_sentence(cli(*command("logitsmith generate"))[1])
+    assert is_one_sentence(cli(*command("logitsmith generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt"))[1])
 
 
 def test_the_reference_pages_code_runs():
-    assert len(manual.blocks("docs/processors.md")) == 5
+    assert len(manual.blocks("docs/processors.md")) == 3
     manual.run("docs/processors.md")

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -106,6 +107,24 @@ def test_a_pickled_snapshot_carries_them_and_forks_do_not_share_them():
     assert same(sampler.snapshot("same"), solo(12)) and same(saved, solo(6))
     assert sampler.snapshot("fork").records["cooler"][:6] == saved.records["cooler"]
     assert output_of(sampler, "fork") != output_of(sampler, "same")
+
+
+def test_a_snapshot_restored_with_other_tokens_keeps_the_records_of_the_common_start():
+    saved, sampler = solo(6), sampler_with()
+    other = [*saved.output_ids[:3], (saved.output_ids[3] + 1) % SIZE, *saved.output_ids[4:]]
+    sampler.restore("a", dataclasses.replace(saved, output_ids=other))
+    assert sampler.snapshot("a").records["cooler"] == [*saved.records["cooler"][:3], None, None, None]
+
+
+def test_a_stored_snapshot_of_version_2_is_read():
+    saved = pickle.loads((Path(__file__).parents[1] / "surface/samples/snapshot-v2.pickle").read_bytes())
+    sampler = sampler_with()
+    sampler.restore("a", saved)
+    sampler.commit(["a"], saved.uncommitted_ids)
+    assert output_of(sampler, "a") == [7, 8, 8, 9] and sampler.stop_reason("a") == "repetition_detected"
+    records = sampler.snapshot("a").records
+    assert records["mirostat"] == pytest.approx([10.5, 11, 11.5, 12])
+    assert [record["token_id"] for record in records["recorder"]] == [7, 8, 8, 9]
 
 
 @pytest.mark.parametrize("how", ["commit", "sync", "process", "snapshot between"])

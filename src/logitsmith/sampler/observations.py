@@ -1,10 +1,11 @@
 """What a sequence's processors have made of its tokens: their records, and where one of them stopped it."""
 
-from collections.abc import Sequence
+from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from logitsmith.contracts.records import RecordStore
+from logitsmith.sampler.arguments import common_length
 
 
 class Observation(NamedTuple):
@@ -46,21 +47,25 @@ class Observations:
         if self.stop and self.stop[0] >= length:
             self.stop = None
 
-    def copy(self, length: int) -> Self:
-        """A copy for an output of this length, without the draws that it has already committed."""
+    def save(self, output: "array[int]") -> "SavedObservations":
+        """A copy, without the draws that the output has already committed."""
         records = {name: store.copy() for name, store in self.records.items()}
-        return type(self)(records, self.stop, [each for each in self.drawn if each.position >= length])
+        drawn = [each for each in self.drawn if each.position >= len(output)]
+        return SavedObservations(Observations(records, self.stop, drawn), output[:])
 
-    def resume(self, saved: "Observations", output: Sequence[int]) -> None:
-        """Go on from `saved`. A host may have dropped some tokens since, or taken those that were drawn."""
-        self.load(saved)
-        self.cut(len(output))
-        for position in [each.position for each in self.drawn if each.position < len(output)]:
+    def resume(self, saved: "SavedObservations", output: "array[int]") -> None:
+        """Go on from `saved`. A host may have changed the end of the output since, or taken the tokens drawn."""
+        # The stores stay the same objects, since the processors' histories hold them.
+        for name in self.records.keys() & saved.observations.records.keys():
+            own, other = self.records[name], saved.observations.records[name].copy()
+            own.kinds, own.numbers, own.texts = other.kinds, other.numbers, other.texts
+        kept = common_length(saved.output, output)
+        self.stop, self.drawn = saved.observations.stop, saved.observations.drawn[:] if kept == len(saved.output) else []
+        self.cut(kept)
+        for position in range(kept, min(kept + len(self.drawn), len(output))):
             self.commit(position, output[position])
 
-    def load(self, saved: "Observations") -> None:
-        """Become a copy of `saved`. The stores stay the same objects, since the processors' histories hold them."""
-        for name in self.records.keys() & saved.records.keys():
-            own, other = self.records[name], saved.records[name].copy()
-            own.kinds, own.numbers, own.texts = other.kinds, other.numbers, other.texts
-        self.stop, self.drawn = saved.stop, saved.drawn[:]
+
+class SavedObservations(NamedTuple):
+    observations: Observations
+    output: "array[int]"  # the tokens that they belong to

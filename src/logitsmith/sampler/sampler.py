@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import operator
-from array import array
 from collections import abc
 from collections.abc import Hashable, Iterable, Mapping
 from concurrent.futures import Future
@@ -26,8 +25,8 @@ from logitsmith.params import SamplingParams
 from logitsmith.params.errors import brief
 from logitsmith.registry.registry import Registry
 from logitsmith.sampler.admission.admission import Admission
-from logitsmith.sampler.arguments import checked_logits, token_array, token_list
-from logitsmith.sampler.observations import Observations
+from logitsmith.sampler.arguments import checked_logits, common_length, token_array, token_list
+from logitsmith.sampler.observations import SavedObservations
 from logitsmith.sampler.observers.telemetry import TelemetryObserver
 from logitsmith.sampler.pipeline.commit import UndoOnInterrupt, commit_lists
 from logitsmith.sampler.pipeline.dense import DenseProcessors
@@ -128,7 +127,7 @@ class Sampler:
         """The sequence as it stands, as plain data for `restore`."""
         sequence = self._up_to_date(request_id)
         stream = sequence.stream
-        observations = sequence.observations and sequence.observations.copy(len(sequence.output))
+        observations = sequence.observations and sequence.observations.save(sequence.output)
         tokens = sequence.prompt[:], sequence.output[:]
         return Snapshot(sequence.params, *tokens, stream.choice, tuple(stream.keys), observations)
 
@@ -145,7 +144,7 @@ class Sampler:
         if (seed := _new_seed(seed)) is not None:
             stream.reseed(seed, len(snapshot.output_ids))
         self._admit(
-            request_id, snapshot.params, snapshot.prompt_ids, snapshot.output_ids, stream, snapshot.observations
+            request_id, snapshot.params, snapshot.prompt_ids, snapshot.output_ids, stream, snapshot.observed
         )
 
     def remove(self, request_id: Hashable) -> None:
@@ -235,7 +234,7 @@ class Sampler:
         if start and not 0 < start <= min(len(sequence.output), len(output_ids)):
             raise ValueError(f"start must be from 0 to the shorter output's length, got {start}")
         given = token_array(output_ids[start:] if start else output_ids, self.vocabulary.size, "output_ids")
-        kept = start + _common_length(sequence.output[start:], given)
+        kept = start + common_length(sequence.output[start:], given)
         dropping = len(sequence.output) - kept
         with UndoOnInterrupt([sequence], dropping=dropping):
             sequence.rewind_to(kept)  # with nothing to drop too, since this is what revives a failed sequence
@@ -273,7 +272,7 @@ class Sampler:
         prompt_ids: Any,
         output_ids: Any,
         stream: RandomStream,
-        observed: Observations | None = None,
+        observed: SavedObservations | None = None,
     ) -> None:
         if request_id in self._sequences:
             raise ValueError(f"request {brief(request_id)} is already in the sampler")
@@ -330,13 +329,6 @@ class Sampler:
                 raise ValueError(f"request {brief(absent.pop().id)} has drafts but is not in the step")
             rows += sum(map(len, drafts.values()))
         return checked_logits(logits, (rows, size), self._device_type), sequences, drafts
-
-
-def _common_length(first: "array[int]", second: "array[int]") -> int:
-    length = min(len(first), len(second))
-    if first[:length] == second[:length]:
-        return length
-    return int(np.argmax(np.asarray(first[:length]) != np.asarray(second[:length])))
 
 
 def _new_seed(seed: int | None) -> int | None:

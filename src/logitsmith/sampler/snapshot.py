@@ -7,7 +7,7 @@ from typing import Any
 
 from logitsmith.contracts.records import Records, RecordStore
 from logitsmith.params import SamplingParams
-from logitsmith.sampler.observations import Observation, Observations
+from logitsmith.sampler.observations import Observation, Observations, SavedObservations
 
 _VERSION = 2  # version 1 had no observations
 
@@ -21,24 +21,24 @@ class Snapshot:
     output_ids: "array[int]" = field(repr=False)
     choice: int
     random_keys: tuple[tuple[int, int], ...]  # each key of the random stream, after the position where it starts
-    observations: Observations | None = field(default=None, repr=False)
+    observed: SavedObservations | None = field(default=None, repr=False)
 
     @property
     def records(self) -> Mapping[str, Sequence[Any]]:
         """The `history.records` of each of the request's processors that observes tokens, by its name."""
-        stores = self.observations.records if self.observations else {}
+        stores = self.observed.observations.records if self.observed else {}
         return {name: Records(store, self.output_ids) for name, store in stores.items()}
 
     @property
     def uncommitted_ids(self) -> list[int]:
         """What the last step drew for observing processors and did not commit. Committing these keeps their records."""
-        return [each.token for each in self.observations.drawn] if self.observations else []
+        return [each.token for each in self.observed.observations.drawn] if self.observed else []
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only the parameters that were given are stored, so that a later release with more of them can load it."""
         given = self.params.model_dump(exclude_unset=True)
         rest = self.prompt_ids, self.output_ids, self.choice, self.random_keys
-        return load, (_VERSION, type(self.params), given, *rest, self.observations and _as_data(self.observations))
+        return load, (_VERSION, type(self.params), given, *rest, self.observed and _as_data(self.observed))
 
 
 def load(version: int, params_class: type[SamplingParams], given: dict[str, Any], *rest: Any) -> Snapshot:
@@ -48,16 +48,17 @@ def load(version: int, params_class: type[SamplingParams], given: dict[str, Any]
     if version == 1:
         return Snapshot(params_class(**given), *rest)
     prompt_ids, output_ids, choice, random_keys, observed = rest
-    observations = observed and _from_data(*observed)
-    return Snapshot(params_class(**given), prompt_ids, output_ids, choice, random_keys, observations)
+    observed = observed and _from_data(*observed)
+    return Snapshot(params_class(**given), prompt_ids, output_ids, choice, random_keys, observed)
 
 
-def _as_data(observations: Observations) -> tuple[Any, ...]:
+def _as_data(saved: SavedObservations) -> tuple[Any, ...]:
     """With no class of ours in it, so that a stored pickle does not fix their names."""
+    observations, output = saved
     stores = {name: (store.kinds, store.numbers, store.texts) for name, store in observations.records.items()}
-    return stores, observations.stop, [tuple(each) for each in observations.drawn]
+    return stores, observations.stop, [tuple(each) for each in observations.drawn], output
 
 
-def _from_data(stores: dict[str, Any], stop: tuple[int, str] | None, drawn: list[Any]) -> Observations:
+def _from_data(stores: dict[str, Any], stop: Any, drawn: list[Any], output: "array[int]") -> SavedObservations:
     records = {name: RecordStore(*parts) for name, parts in stores.items()}
-    return Observations(records, stop, [Observation(*each) for each in drawn])
+    return SavedObservations(Observations(records, stop, [Observation(*each) for each in drawn]), output)

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from logitsmith.kernels.layout import NONE
 from logitsmith.kernels.state import State
 from logitsmith.sampler.instance import Notes
-from logitsmith.sampler.observations import Observations
 from logitsmith.sampler.sequence import Sequence
 
 
@@ -58,8 +57,9 @@ class UndoOnInterrupt:
     def __init__(self, sequences: list[Sequence], dropping: int = 0) -> None:
         self._sequences, self._dropping = sequences, dropping
         self._lengths = [NONE if each.error else len(each.output) for each in sequences]
-        self._dropped = {each: each.output[-dropping:] for each in sequences} if dropping else {}
-        self._observed = _copy_observations(sequences) if dropping else ()
+        if dropping:
+            self._dropped = {each: each.output[-dropping:] for each in sequences}
+            self._observed = {each: each.observations.save(each.output) for each in sequences if each.observations}
 
     def __enter__(self) -> None:
         pass
@@ -67,15 +67,11 @@ class UndoOnInterrupt:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             return
-        for observations, before in self._observed:
-            observations.load(before)
         for sequence, length in zip(self._sequences, self._lengths, strict=True):
             if length != NONE:
                 del sequence.output[length - self._dropping :]
-                sequence.output.extend(self._dropped.get(sequence, ()))
+                if self._dropping:
+                    sequence.output.extend(self._dropped[sequence])
+                    if sequence.observations:
+                        sequence.observations.resume(self._observed[sequence], sequence.output)
                 sequence.rebuild()
-
-
-def _copy_observations(sequences: list[Sequence]) -> list[tuple[Observations, Observations]]:
-    live = [(each.observations, len(each.output)) for each in sequences if each.observations and not each.error]
-    return [(observations, observations.copy(length)) for observations, length in live]

@@ -31,7 +31,7 @@ class BatchProcessor(ABC):
     """Sees every row of every step, and keeps track of which request is in each row itself."""
 
     def __init__(self, config: Any, device: torch.device, is_pin_memory: bool) -> None:  # noqa: B027
-        """`config` offers `model_config.get_vocab_size()` and `scheduler_config.max_num_seqs`."""
+        """`config` is shaped as vLLM's, with the vocabulary's size, the tokenizer's name and `max_num_seqs`."""
 
     @classmethod  # noqa: B027
     def validate_params(cls, params: Any) -> None:

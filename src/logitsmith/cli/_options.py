@@ -33,7 +33,12 @@ KVCacheTokens = Annotated[
     int | None, _engine(min=1, help="Most tokens cached for all sequences; by default, what fits 4 GiB.")
 ]
 Processors = Annotated[
-    list[str] | None, _engine("--processor", metavar="MODULE:CLASS", help="Register a processor; may be repeated.")
+    list[str] | None,
+    _engine(
+        "--processor",
+        metavar="MODULE:CLASS",
+        help="Register a processor; may be repeated. For one written for vLLM, set LOGITSMITH_ALIAS_V1=1.",
+    ),
 ]
 
 ValkeyUrl = Annotated[

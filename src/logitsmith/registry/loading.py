@@ -15,11 +15,15 @@ from typing import Any
 import pydantic
 
 from logitsmith.batch import BatchProcessor
+from logitsmith.batch.alias.hints import V2_ONLY, import_hint
+from logitsmith.batch.alias.install import alias_vllm
+from logitsmith.batch.vllm_types import derives_from_vllm
 from logitsmith.contracts import Processor
 from logitsmith.files import BAD_BYTE, as_text
 from logitsmith.params.types import parse_json
 
 GROUP = "logitsmith.processors"
+_ALIAS_VARIABLE = "LOGITSMITH_ALIAS_V1"
 
 
 def installed() -> list[Any]:
@@ -48,9 +52,10 @@ def load(given: Any) -> Any:
         return _checked(given, repr(given))
     target, _, query = given.partition("?")
     try:
+        _alias_if_asked()
         found = find(target)
     except (Exception, SystemExit) as error:  # a script that exits when imported must not pass for success
-        raise ValueError(f"cannot load the processor {target!r}: {type(error).__name__}: {error}") from error
+        raise load_error(f"the processor {target!r}", error) from error
     processor = _checked(found, repr(target))
     if not query:
         return processor
@@ -62,17 +67,36 @@ def load(given: Any) -> Any:
 def _entry_point(found: metadata.EntryPoint) -> Any:
     source = f"the entry point {found.name!r} ({found.value}) of the package {getattr(found.dist, 'name', None)!r}"
     try:
+        _alias_if_asked()
         processor = found.load()
     except (Exception, SystemExit) as error:
-        raise ValueError(f"cannot load {source}: {type(error).__name__}: {error}") from error
+        raise load_error(source, error) from error
     return _checked(processor, source)
+
+
+def load_error(source: str, error: BaseException) -> ValueError:
+    return ValueError(f"cannot load {source}: {type(error).__name__}: {error}{import_hint(error)}")
+
+
+def _alias_if_asked() -> None:
+    text = os.environ.get(_ALIAS_VARIABLE) or "0"
+    try:
+        is_asked = pydantic.TypeAdapter(bool).validate_python(text)
+    except pydantic.ValidationError:
+        raise ValueError(f"{_ALIAS_VARIABLE} must be 1 or 0, got {text!r}") from None
+    if is_asked:
+        alias_vllm()
 
 
 def _checked(processor: Any, source: str) -> Any:
     if isinstance(processor, type) and issubclass(processor, Processor | BatchProcessor):
         return processor
+    if isinstance(processor, type) and derives_from_vllm(processor):
+        return BatchProcessor.register(processor)
+    if hasattr(processor, "apply_staged_writes") and not hasattr(processor, "update_state"):
+        raise ValueError(f"{source} {V2_ONLY}")
     problem = f"{source} is not a subclass of Processor or BatchProcessor"
-    if isinstance(processor, Processor | BatchProcessor):
+    if isinstance(processor, Processor | BatchProcessor) or derives_from_vllm(type(processor)):
         raise ValueError(f"{problem}: give the class, not an instance")
     if hasattr(processor, "update_state"):
         raise ValueError(f"{problem}: import its base class from logitsmith.batch")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pydantic
 
 from logitsmith.batch import BatchProcessor
+from logitsmith.batch.vllm_types import derives_from_vllm, vllm_params
 from logitsmith.contracts import DenseProcessor, Processor
 from logitsmith.contracts.processor import overrides
 from logitsmith.params import InvalidRequest, SamplingParams
@@ -68,7 +69,7 @@ class Registry:
         """The request's processors with their checked configs, in the order registered."""
         for batch_processor in self.batch_processors:
             try:
-                batch_processor.validate_params(params)
+                batch_processor.validate_params(vllm_params(params) if derives_from_vllm(batch_processor) else params)
             except Exception as error:
                 raise InvalidRequest(f"{batch_processor.__name__}: {one_line(error)}", "extra_args") from error
         uses = [

@@ -1,7 +1,6 @@
 """Runs plug-ins that were written for vLLM's V1 interface, whichever interface vLLM now has."""
 
 import importlib
-import sys
 from types import ModuleType
 from typing import Any
 
@@ -9,11 +8,12 @@ import pydantic
 import torch
 
 from logitsmith import batch
+from logitsmith.batch.alias.install import alias_vllm, is_standing_in
+from logitsmith.batch.vllm_types import V1_MODULE as V1_MODULE
+from logitsmith.batch.vllm_types import vllm_update
 from logitsmith.params import SamplingParams
 from logitsmith.params.hosted import HostedParams
 from logitsmith.registry import loading
-
-V1_MODULE = "vllm.v1.sample.logits_processor"
 
 
 class WithVllmParams(HostedParams):
@@ -23,6 +23,11 @@ class WithVllmParams(HostedParams):
 
 
 def optional_module(name: str) -> ModuleType | None:
+    """A module of vLLM's, if this release has it."""
+    if is_standing_in():
+        raise ModuleNotFoundError(
+            "logitsmith.hosts.vllm runs inside vLLM, not its alias: pip install vllm", name="vllm"
+        )
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -33,14 +38,7 @@ def optional_module(name: str) -> ModuleType | None:
 
 def install_alias() -> None:
     """Stand in for the V1 module and its submodules, if this vLLM lacks them."""
-    if optional_module(V1_MODULE):
-        return
-    alias = ModuleType(V1_MODULE)
-    vars(alias).update({name: getattr(batch, name) for name in batch.__all__}, __path__=[])
-    vars(alias).update(interface=alias, builtin=alias)
-    sys.modules.update(dict.fromkeys([V1_MODULE, f"{V1_MODULE}.interface", f"{V1_MODULE}.builtin"], alias))
-    parent, _, name = V1_MODULE.rpartition(".")
-    setattr(importlib.import_module(parent), name, alias)
+    alias_vllm()
 
 
 def load_plug_in(entry: Any) -> type | None:
@@ -49,15 +47,13 @@ def load_plug_in(entry: Any) -> type | None:
         try:
             entry = loading.find(entry)
         except (Exception, SystemExit) as error:
-            is_removed = isinstance(error, ModuleNotFoundError) and error.name == V1_MODULE
-            hint = "; set LOGITSMITH_ALIAS_V1=1 to supply it" if is_removed else ""
-            raise ValueError(f"cannot load the processor {entry!r}: {type(error).__name__}: {error}{hint}") from error
+            raise loading.load_error(f"the processor {entry!r}", error) from error
     return entry if isinstance(entry, type) and hasattr(entry, "update_state") else None
 
 
 def as_batch_processor(plug_in: type, vllm_config: Any) -> type[batch.BatchProcessor]:
     """A plug-in as the sampler can drive it. It is still given vLLM's own config, parameters and update types."""
-    types: Any = optional_module(V1_MODULE) or batch
+    optional_module(V1_MODULE)  # for its update types, which a plug-in may import only once it runs
 
     class Wrapper(batch.BatchProcessor):
         def __init__(self, config: Any, device: torch.device, is_pin_memory: bool) -> None:
@@ -67,16 +63,11 @@ def as_batch_processor(plug_in: type, vllm_config: Any) -> type[batch.BatchProce
             return bool(self._inner.is_argmax_invariant())
 
         def update_state(self, batch_update: batch.BatchUpdate | None) -> None:
-            self._inner.update_state(batch_update and restated(batch_update))
+            self._inner.update_state(batch_update and vllm_update(batch_update, _vllm_params))
 
         def apply(self, logits: torch.Tensor) -> torch.Tensor:
             # Slicing makes a lazy tensor real, for a plug-in that hands it to kernels of its own.
             return self._inner.apply(logits[:])  # type: ignore[no-any-return]
-
-    def restated(update: batch.BatchUpdate) -> Any:
-        added = [(row, _vllm_params(params), prompt, output) for row, params, prompt, output in update.added]
-        moved = [(source, target, types.MoveDirectionality[way.name]) for source, target, way in update.moved]
-        return types.BatchUpdate(batch_size=update.batch_size, removed=update.removed, added=added, moved=moved)
 
     return type(plug_in.__name__, (Wrapper,), {})
 

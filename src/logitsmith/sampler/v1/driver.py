@@ -3,12 +3,15 @@
 import copy
 import weakref
 from collections.abc import Iterable
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 
 import torch
 
 from logitsmith.batch import BatchProcessor, BatchUpdate, PersistentBatch
+from logitsmith.batch.alias.hints import import_hint
+from logitsmith.batch.engine_config import VllmConfig
+from logitsmith.batch.vllm_types import derives_from_vllm, vllm_params, vllm_update
 from logitsmith.contracts import Vocabulary
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import one_line
@@ -60,6 +63,7 @@ class BatchDriver:
         self._batch = PersistentBatch()
         self._rows: list[Sequence] = []  # those of the last step
         self._failed: set[Sequence] = set()  # shown as plain requests, since their parameters may be the cause
+        self._just_added: dict[Sequence, int] = {}  # the last step's new rows, with the lengths of their outputs
         self._outputs: dict[Sequence, weakref.ref[_LiveOutput]] = {}
         self.has_extra_args = False  # whether any row has, which is how a request asks for a batch processor
         self._instances: dict[type[BatchProcessor], BatchProcessor] = {}
@@ -68,7 +72,7 @@ class BatchDriver:
             try:
                 self.is_invariant[processor] = bool(self._build(processor).is_argmax_invariant())
             except Exception as error:
-                cause = f"{type(error).__name__}: {one_line(error)}"
+                cause = f"{type(error).__name__}: {one_line(error)}{import_hint(error)}"
                 raise ValueError(f"cannot start the processor {processor.__name__}: {cause}") from error
 
     def apply(self, processor: type[BatchProcessor], logits: torch.Tensor) -> torch.Tensor:
@@ -95,22 +99,22 @@ class BatchDriver:
         for processor in self.classes:
             try:
                 if processor in self._instances:
-                    self._instances[processor].update_state(update)
+                    self._instances[processor].update_state(self._restated(processor, update))
                 else:
-                    self._build(processor).update_state(self._add_all())
+                    self._build(processor).update_state(self._restated(processor, self._add_all()))
             except Exception as error:
                 self._instances.pop(processor, None)
                 fail_all(inputs, processor, error)
 
     def _build(self, processor: type[BatchProcessor]) -> BatchProcessor:
-        size = self._vocabulary.size
-        config = SimpleNamespace(
-            model_config=SimpleNamespace(get_vocab_size=lambda: size),
-            scheduler_config=SimpleNamespace(max_num_seqs=self._capacity),
-            speculative_config=None,
-        )
+        config = VllmConfig(self._vocabulary, self._device, self._capacity)
         instance = self._instances[processor] = processor(config, self._device, False)
         return instance
+
+    def _restated(self, processor: type[BatchProcessor], update: BatchUpdate | None) -> Any:
+        if update is None or not derives_from_vllm(processor):
+            return update
+        return vllm_update(update, partial(vllm_params, eos_token_ids=self._vocabulary.eos_token_ids))
 
     def _changes(self, inputs: StepInputs) -> BatchUpdate | None:
         """How the rows differ from the last step's. One that failed, revived or was rewound is removed and added."""
@@ -119,6 +123,10 @@ class BatchDriver:
         stale = failed ^ self._failed
         if self._outputs:
             stale |= self._extend_outputs()
+        if self._just_added:
+            # If a first step was thrown away, adding again undoes what `apply` did to the state, and loses nothing.
+            stale |= {each for each, length in self._just_added.items() if len(each.output) == length} - failed
+            self._just_added = {}
         if not stale and sequences == self._rows:
             return None
         for sequence in stale.intersection(self._rows) | {*self._rows}.difference(sequences):
@@ -139,6 +147,7 @@ class BatchDriver:
         for sequence in self._rows:
             if sequence not in self._batch:
                 self._batch.add(sequence, *self._request(sequence))
+                self._just_added[sequence] = len(sequence.output)
         self._batch.condense()
         for row, sequence in enumerate(self._rows):
             self._batch.swap(row, self._batch.row_of(sequence))

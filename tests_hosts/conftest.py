@@ -10,6 +10,7 @@ _ONLY = {
     "test_spyre.py": {"v1"},
     "test_tekken.py": {"v1"},
     "test_v2_sampler.py": {"v2", "latest"},
+    "test_vllms_own_classes.py": {"v1"},
 }
 
 

@@ -1,5 +1,7 @@
 """Classes shaped for vLLM's V1 interface, inside `Sampler`."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -206,3 +208,14 @@ def test_drafts_are_refused():
 def test_one_that_cannot_start_is_a_start_up_error():
     with pytest.raises(ValueError, match=r"cannot start the processor Incomplete: TypeError.*abstract"):
         loaded([type("Incomplete", (LogitsProcessor,), {})])
+
+
+def test_a_first_step_that_is_thrown_away_leaves_no_trace():
+    class CountsCalls(Wrapped):
+        def new_req_logits_processor(self, params):
+            calls = itertools.count(1)
+            return lambda output_ids, logits: logits.roll(next(calls))
+
+    sampler = loaded([CountsCalls], a=GREEDY, b=GREEDY)
+    assert [tokens(sampler, "a", commit=False) for _ in range(3)] == [[1]] * 3
+    assert [tokens(sampler, "ab") for _ in range(3)] == [[1, 1], [2, 2], [3, 3]]

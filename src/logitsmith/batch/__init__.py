@@ -1,5 +1,6 @@
 """The batch-level protocol, shaped as vLLM's V1 interface, with helpers that make updates and that apply them."""
 
+from logitsmith.batch.alias.install import alias_vllm
 from logitsmith.batch.callables import from_callable
 from logitsmith.batch.compat import AdapterLogitsProcessor, LogitsProcessor, process_dict_updates
 from logitsmith.batch.persistent import PersistentBatch
@@ -15,6 +16,7 @@ __all__ = [
     "MoveDirectionality",
     "PersistentBatch",
     "RowTracker",
+    "alias_vllm",
     "from_callable",
     "from_transformers",
     "process_dict_updates",

@@ -60,6 +60,11 @@ def runs_after_temperature(target: Any) -> bool:
     return not _lineage(target).isdisjoint(_AFTER_TEMPERATURE)
 
 
+def only_warps(target: Any) -> bool:
+    """Whether it runs after the temperature, and has no say in which token greedy decoding takes."""
+    return not _lineage(target).isdisjoint({*_TRUNCATING, "LogitNormalization"})
+
+
 def bounds(target: Any) -> dict[str, dict[str, int]]:
     return next((found for name, found in _BOUNDS.items() if name in _lineage(target)), {})
 

@@ -11,6 +11,7 @@ import numpy as np
 from logitsmith.batch import transformers_classes as known
 from logitsmith.batch.saved_state import SavedState
 from logitsmith.batch.transformers_arguments import ONE_ROW, Arguments
+from logitsmith.batch.transformers_greedy import SeesWholeGreedyRow, SkipsGreedyRow
 from logitsmith.batch.wrapper import Prototype, Wrapper, duplicate
 from logitsmith.contracts import DenseProcessor, Vocabulary
 
@@ -40,7 +41,10 @@ def from_transformers(
             fields["_instance"] = staticmethod(_copy_of(make))
     except TypeError as error:
         raise TypeError(f"cannot register {getattr(make, '__name__', cls.__name__)}: {error}") from None
-    return type(cls.__name__, (_FromClass if isinstance(make, type) else _FromInstance,), fields)
+    bases: tuple[type, ...] = (_FromClass if isinstance(make, type) else _FromInstance,)
+    if fields["after_truncation"]:
+        bases += (SkipsGreedyRow if known.only_warps(make) else SeesWholeGreedyRow,)
+    return type(cls.__name__, bases, fields)
 
 
 def _check(make: Any, fixed: Mapping[str, Any]) -> None:

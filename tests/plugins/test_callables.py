@@ -90,8 +90,14 @@ def bump_item(box, key=0):
 
 
 def bump_member(box):
-    box.count += 1
+    box.count, box.last = box.count + 1, (1, 2)
     return box.count
+
+
+def bump_grown(box):
+    if not box:
+        box |= {key: [0] for key in range(400)}
+    return bump_item(box[0])
 
 
 class Cloned(Counter):
@@ -105,6 +111,7 @@ COUNTERS = {
     "nested": Counter({"a": [[0]]}, lambda box: bump_item(box["a"][0])),
     "long list": Counter([0] * 5000, bump_item),
     "member": Counter(SimpleNamespace(count=0, table=[[0]] * 5000), bump_member),
+    "set": Counter(SimpleNamespace(count=0, ids={*range(0, 50_000, 97)}, pair=(1, 2)), bump_member),
     "method": Counter([0], bump_item).__call__,
     "partial": functools.partial(Counter.__call__, Counter([0], bump_item)),
     "native": Cloned(Native(), bump_member),
@@ -123,6 +130,14 @@ def test_a_count_of_calls_is_one_for_each_token_whatever_the_sampler_does(kind):
     sampler.rewind("a", 3)
     sampler.rewind("b", 75)
     assert tokens(sampler, "ab", row) == [80, 8]
+
+
+def test_neither_a_container_that_has_grown_nor_an_object_of_many_attributes_is_taken_for_a_table():
+    grown = Counter({}, bump_grown)
+    wide = SimpleNamespace(table=[0] * 5000, **{f"count{index}": [0] for index in range(40)})
+    for counter in (grown, Counter(wide, lambda box: bump_item(box.count0))):
+        sampler = loaded([from_callable(counter, name="count")], a=using("count"))
+        assert [tokens(sampler, "a", commit=commit) for commit in (True, False, False)] == [[1], [2], [2]]
 
 
 def test_a_count_of_calls_passes_the_kit():

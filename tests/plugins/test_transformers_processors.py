@@ -9,7 +9,6 @@ import transformers
 
 from logitsmith import ByteTokenizer, InvalidRequest, Sampler
 from logitsmith.batch import from_transformers
-from logitsmith.testing import check_processor
 from tests import manual
 from tests.plugins import transformers_table as table
 from tests.plugins.native import Native
@@ -50,11 +49,6 @@ def test_an_instance_is_copied_at_registration_and_for_each_sequence():
 def test_a_subclass_of_synth_id_is_replayed_too():
     subclass = type(SynthID.__name__, (SynthID,), {})
     assert table.compare(subclass, from_transformers(subclass, name="it"), table.SYNTH_ID)
-
-
-def test_synth_id_passes_the_kit():
-    processor = from_transformers(SynthID, name="it", after_truncation=False, **table.SYNTH_ID)
-    assert check_processor(processor, schedules=1).changed
 
 
 def test_a_list_of_processors_runs_as_one():

@@ -114,7 +114,7 @@ def compare(cls, processor, config):
         for name, row, ours in zip(names, logits, sampler.probabilities(logits, names), strict=True):
             given = torch.tensor([ids[name]]), row[None]
             expected = references[name](given[0], given[1].clone())[0].softmax(0)
-            torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
+            assert torch.allclose(ours, expected, atol=1e-5, rtol=1e-4), (cls.__name__, name, position)
             has_changed |= not torch.allclose(expected, unchanged(*given)[0].softmax(0), atol=1e-4)
         for name, token in zip(names, sampler.step(logits, names).token_ids.tolist(), strict=True):
             ids[name].append(token)

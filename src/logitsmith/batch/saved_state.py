@@ -16,12 +16,11 @@ from typing import Any
 
 import numpy as np
 
-# A longer container shares its items with its copies. Otherwise a table of the vocabulary would slow every step.
-_TABLE_LENGTH = 1000
-_CONTAINERS = (list, dict, set, deque)
-_PLAIN = {type(None), bool, int, float, tuple, frozenset, *_CONTAINERS}
+from logitsmith.batch.tables import ATOMS, CONTAINERS, MIN_LENGTH, is_table, items_of
+
+_FEW = 1000  # the most items in which to look for token ids
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
-_SHARED = (str, bytes, *_CODE, io.IOBase, weakref.ref, type(threading.Lock()), type(threading.RLock()))
+_SHARED = (*_CODE, io.IOBase, weakref.ref, type(threading.Lock()), type(threading.RLock()))
 
 
 def is_heavy(value: Any) -> bool:
@@ -30,16 +29,18 @@ def is_heavy(value: Any) -> bool:
 
 
 class SavedState:
-    """The object's structure as a pickle, with arrays, long containers and whatever is shared kept beside it.
+    """The object's structure as a pickle, with arrays, flat containers and whatever is shared kept beside it.
 
-    A part that equals the one in `earlier` is not copied again, so many saved states hold a constant table once.
+    A part that equals the one in `earlier` is not copied again. Without `earlier` the object is taken to be new, and
+    the items of its tables to be constant.
     """
 
     def __init__(self, root: Any, tokenizer: Any, earlier: SavedState | None = None) -> None:
         file = io.BytesIO()
-        pickler = _Pickler(file, root, tokenizer, earlier.parts if earlier else [])
+        self.constants: dict[int, Any] = earlier.constants if earlier else {id(tokenizer): tokenizer}
+        pickler = _Pickler(file, root, self.constants, earlier.parts if earlier else None)
         pickler.dump(root)
-        self.structure, self.numbers = file.getvalue(), pickler.numbers
+        self.structure, self._numbers = file.getvalue(), pickler.numbers
         self.parts: list[tuple[Any, bool]] = pickler.parts
         self.is_whole = pickler.is_whole  # False if it holds something that cannot be copied, such as a native parser
 
@@ -55,48 +56,77 @@ class SavedState:
 
     def integers(self) -> Iterator[int]:
         """The integers that it holds, outside long containers and arrays."""
-        yield from self.numbers
+        yield from self._numbers
         for part, _ in self.parts:
-            if _is_array(part) and np.prod(part.shape) <= _TABLE_LENGTH:
-                yield from (value for value in part.reshape(-1).tolist() if type(value) is int)
+            items = part.reshape(-1).tolist() if _is_array(part) and np.prod(part.shape) <= _FEW else part
+            if isinstance(items, CONTAINERS) and len(items) <= _FEW:
+                yield from (item for item in items_of(items) if type(item) is int)
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, root: Any, tokenizer: Any, earlier: list[tuple[Any, bool]]) -> None:
+    def __init__(
+        self, file: io.BytesIO, root: Any, constants: dict[int, Any], earlier: list[tuple[Any, bool]] | None
+    ) -> None:
         super().__init__(file, pickle.DEFAULT_PROTOCOL)
-        self._root, self._tokenizer, self._earlier = root, tokenizer, earlier
+        self._root, self._constants, self._earlier = root, constants, earlier
         self._seen: dict[int, tuple[int, Any]] = {}  # the value is held too, so that its id is not used again
+        self._attributes: set[int] = set()  # the ids of objects' own dicts, which are never tables
         self.parts: list[tuple[Any, bool]] = []  # each with whether it is mutable, and so a copy
         self.numbers: list[int] = []
         self.is_whole = True
 
     def persistent_id(self, value: Any) -> int | None:
-        """The value's index in `parts`, or None to pickle it."""
-        if type(value) is int:
+        """The value's index in `parts`, or None to pickle it.
+
+        Equal states must give equal pickles. So strings, flat tuples and flat sets are parts: a pickle would show which
+        equal ones are the same object, and a set's order.
+        """
+        kind = type(value)
+        if kind is int:
             self.numbers.append(value)
-        is_long = isinstance(value, (*_CONTAINERS, tuple, frozenset)) and len(value) > _TABLE_LENGTH
-        if type(value) in _PLAIN and not is_long:
-            return None
-        # Strings are parts too: pickle writes equal ones differently when they are the same object.
-        if isinstance(value, _SHARED) or value is self._tokenizer or (value is not self._root and is_heavy(value)):
+        if kind in ATOMS:
+            return self._add(value, False) if kind in (str, bytes) else None
+        if id(value) in self._constants:
             return self._add(value, False)
-        if is_long or _is_array(value):
-            if id(value) not in self._seen:
-                self._seen[id(value)] = self._add(self._copy_of(value), True), value
+        if kind in (list, dict) and (len(value) < MIN_LENGTH or id(value) in self._attributes):
+            return None
+        if id(value) in self._seen:
             return self._seen[id(value)][0]
+        if isinstance(value, _SHARED) or (value is not self._root and is_heavy(value)):
+            return self._add(value, False)
+        if (part := self._flat_copy(value)) is not None:
+            if not isinstance(value, tuple | frozenset):
+                self._seen[id(value)] = len(self.parts), value
+            return self._add(part, True)
+        if isinstance(value, CONTAINERS):
+            return None
         try:
             is_global = type(value) not in copyreg.dispatch_table and isinstance(value.__reduce_ex__(4), str)
         except Exception:  # an object may refuse to be pickled in any way
             self.is_whole = False
             return self._add(None, False)
-        return self._add(value, False) if is_global else None
+        if is_global:
+            return self._add(value, False)
+        self._attributes.add(id(getattr(value, "__dict__", None)))
+        return None
 
-    def _copy_of(self, value: Any) -> Any:
-        if len(self.parts) < len(self._earlier):
+    def _flat_copy(self, value: Any) -> Any:
+        """A copy of an array, or of a container whose items need no copying. Otherwise None."""
+        if not _is_array(value):
+            if not isinstance(value, CONTAINERS) or getattr(value, "__dict__", None):
+                return None
+            if isinstance(value, list | dict | deque) and len(value) < MIN_LENGTH:
+                return None
+        if self._earlier is not None and len(self.parts) < len(self._earlier):
             part, is_mutable = self._earlier[len(self.parts)]
             if is_mutable and _equal(part, value):
                 return part
-        return _copied(value)
+        if _is_array(value) or ATOMS.issuperset(map(type, items_of(value))):
+            return _copied(value)
+        nested = {id(item): item for item in items_of(value) if type(item) not in ATOMS}
+        if self._earlier is None and is_table(value):
+            self._constants |= nested
+        return _copied(value) if nested.keys() <= self._constants.keys() else None
 
     def _add(self, part: Any, is_mutable: bool) -> int:
         self.parts.append((part, is_mutable))
@@ -129,6 +159,8 @@ def _equal(ours: Any, theirs: Any) -> bool:
         return ours is theirs
     if not _is_array(ours):
         with suppress(ValueError, RuntimeError):  # a container of arrays that are not the same objects
+            if isinstance(ours, dict):  # faster than looking up every key, and order counts
+                return [*ours] == [*theirs] and [*ours.values()] == [*theirs.values()]
             return bool(ours == theirs)
         return False
     if any(getattr(ours, name, None) != getattr(theirs, name, None) for name in ("shape", "dtype", "device")):

@@ -98,7 +98,7 @@ class Wrapper(DenseProcessor):
         self._output = output
         if not expected == last == position:
             start = max(at for at, state in self._saved.items() if not at or state.is_whole)
-            self._object = self._load(self._saved[start])
+            self._object, self._saved[start] = self._load(self._saved[start])
             if start < position:
                 self._replay(start, output, like)
         return self._saved[position]
@@ -106,36 +106,47 @@ class Wrapper(DenseProcessor):
     def _replay(self, start: int, output: list[int], like: torch.Tensor) -> None:
         """Make the calls from `start` on. A twin gets other logits, and must come to the same state."""
         state = self._saved[start]
-        twin = self._load(state)
+        twin, twin_state = self._load(state)
         stand_ins = StandIns(like, (*self.vocabulary.eos_token_ids, *state.integers()))
         # No stand-in may happen to set off what real logits did, so a replay must first repeat those changes.
         for change in list(self.prepared.changes):
-            self._expect(change.after, change.before.load(), change.prompt, change.output[:], stand_ins.row(0))
+            tried = self._try(change.before.load(), change.before, change.prompt, change.output[:], stand_ins.row(0))
+            _require_equal(tried, change.after)
+        prompt = self.prompt_ids
         for position in range(start, len(output)):
             before = state
-            self._call(self._object, self.prompt_ids, output[:position], stand_ins.sure_of(output[position]))
+            self._call(self._object, prompt, output[:position], stand_ins.sure_of(output[position]))
             state = self._save(self._object, before)
-            self._expect(state, twin, self.prompt_ids, output[:position], stand_ins.row(position))
+            twin_state = self._try(twin, twin_state, prompt, output[:position], stand_ins.row(position))
+            _require_equal(twin_state, state)
             if before.is_whole and position in (start, len(output) - 1):
-                for index in range(len(stand_ins)):
-                    self._expect(state, before.load(), self.prompt_ids, output[:position], stand_ins.row(index))
+                for row in map(stand_ins.row, range(len(stand_ins))):
+                    _require_equal(self._try(before.load(), before, prompt, output[:position], row), state)
             if len(output) - position <= _UNDO_DEPTH:
                 self._saved[position + 1] = state
 
-    def _expect(
-        self, state: SavedState, target: Any, prompt: Sequence[int], output: list[int], logits: torch.Tensor
-    ) -> None:
+    def _try(
+        self, target: Any, state: SavedState, prompt: Sequence[int], output: list[int], logits: torch.Tensor
+    ) -> SavedState:
+        """The state that a call leaves in `target`, which is now in `state`."""
         with suppress(Exception):  # it need not accept every made-up row
             self._call(target, prompt, output, logits)
-        if not self._save(target, state).equals(state):
-            raise RuntimeError(_CANNOT_REPLAY)
+        return self._save(target, state)
 
     def _save(self, target: Any, earlier: SavedState | None = None) -> SavedState:
         return SavedState(target, self.vocabulary.tokenizer, earlier)
 
-    def _load(self, state: SavedState) -> Any:
-        """Only the first state is ever loaded when it is not whole."""
-        return state.load() if state.is_whole else self._fresh()
+    def _load(self, state: SavedState) -> tuple[Any, SavedState]:
+        """An object and its state. Only the first state is ever loaded when it is not whole."""
+        if state.is_whole:
+            return state.load(), state
+        fresh = self._fresh()
+        return fresh, self._save(fresh)
+
+
+def _require_equal(first: SavedState, second: SavedState) -> None:
+    if not first.equals(second):
+        raise RuntimeError(_CANNOT_REPLAY)
 
 
 def duplicate(original: Any, shared: Iterable[Any] = ()) -> Any:

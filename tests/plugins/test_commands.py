@@ -5,6 +5,7 @@ import pytest
 from tests.engine.tiny import save_model
 
 SPECIMENS = "tests.testing.specimens"
+OBSERVERS = "tests.testing.observers"
 
 
 def test_check_passes_a_sound_processor(cli):
@@ -28,6 +29,21 @@ def test_check_takes_the_parameters_of_a_built_in(cli):
     assert status == 0 and "warning" not in err
 
 
+def test_check_credits_a_processor_only_with_its_own_changes(cli):
+    status, out, err = cli("check", f"{SPECIMENS}:DoesNothing", "--params", '{"min_p": 0.2}', "--schedules", "1")
+    assert status == 0 and "changed 0 " in out and "changed no logits" in err
+
+
+def test_check_takes_a_function_as_it_is(cli):
+    assert cli("check", "mine:function", "--schedules", "1")[0] == 0
+
+
+def test_check_reads_an_observers_side_output(cli):
+    options = ["--config", '{"name": "{request}"}', "--side-output", f"{OBSERVERS}:read_log", "--schedules", "1"]
+    status, out, err = cli("check", f"{OBSERVERS}:LogsItsTokens", *options)
+    assert status == 0 and "It left a record, a note or a side output" in out and "warning" not in err
+
+
 @pytest.mark.parametrize(
     ("args", "words"),
     [
@@ -40,6 +56,7 @@ def test_check_takes_the_parameters_of_a_built_in(cli):
         (["--params", ""], "--params: not valid JSON"),
         (["--params", '{"min_tokens": 1}', "--config", "{}"], "a config needs a processor"),
         (["mine:Pick", "--config", '{"token": 1}', "--favour", "word"], "needs a tokenizer"),
+        (["mine:Pick", "--config", '{"token": 1}', "--side-output", "mine:function"], "{request}"),
         (["--params", '{"top_p": 7}'], "top_p"),
     ],
 )

@@ -13,6 +13,8 @@ from logitsmith.batch import BatchProcessor, MoveDirectionality
 class Cycle(BatchProcessor):
     """Boosts `target` plus the output's length. It keeps its own books, as a class written for vLLM does."""
 
+    argument = "target"
+
     def __init__(self, vllm_config, device, is_pin_memory):
         self.size = vllm_config.model_config.get_vocab_size()
         self.rows = {}
@@ -30,7 +32,7 @@ class Cycle(BatchProcessor):
             for row in batch_update.removed:
                 self.rows.pop(row, None)
             for row, params, _, output in batch_update.added:
-                self.add(row, (params.extra_args or {}).get("target"), output)
+                self.add(row, (params.extra_args or {}).get(self.argument), output)
             for source, target, direction in batch_update.moved:
                 self.move(source, target, direction == MoveDirectionality.SWAP)
 
@@ -187,3 +189,62 @@ class FalselyInvariant(Sharpen):
     @classmethod
     def apply(cls, logits, rows):
         logits[:, 5] += 0.1
+
+
+class DoesNothing(Processor):
+    name = "does_nothing"
+
+    def edit(self, history, edits):
+        pass
+
+
+class RemembersAWrongDraft(Processor):
+    """Only a draft can be a token that it has banned, and `rollback` does not forget one."""
+
+    name = "remembers"
+    was_disobeyed = False
+
+    def edit(self, history, edits):
+        edits.ban(range(0, 64, 2))
+        edits.bias({1: float(self.was_disobeyed)})
+
+    def accept(self, token_id):
+        self.was_disobeyed |= token_id % 2 == 0
+
+    def rollback(self, count):
+        pass
+
+
+class PreparesAtRandom(DoesNothing):
+    """One sampler prepares it only once."""
+
+    @classmethod
+    def prepare(cls, config, vocabulary):
+        return random.random()
+
+    def edit(self, history, edits):
+        edits.bias({0: 100 * self.prepared})
+
+
+class CachesItsRandomNumbers(DoesNothing):
+    """A position's number changes only with a new seed."""
+
+    def __init__(self):
+        self.numbers = {}
+
+    def edit(self, history, edits):
+        edits.bias({0: self.numbers.setdefault(len(history.output_ids), history.random())})
+
+
+class KeysItsStateBySeed(NoRepeats):
+    """Only a fork has the parameters of another live sequence."""
+
+    @classmethod
+    def prepare(cls, config, vocabulary):
+        return {}
+
+    def edit(self, history, edits):
+        if not hasattr(self, "seed"):
+            self.seed = history.params.seed
+            self.prepared[self.seed] = self.said
+        edits.bias(set(self.prepared[self.seed]), -1.0)

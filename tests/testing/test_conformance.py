@@ -33,7 +33,7 @@ def test_sound_processors_pass(processor, config):
         ("NotesItsCalls", "with the notes", 5),
         ("SharesState", "state is shared between sequences", None),
         ("SharesPrepared", "state is shared between sequences", None),
-        ("RollsBackOneToken", "is rewound by", 5),
+        ("RollsBackOneToken", "is rewound by|with the drafts", 5),
         ("RemembersItsHistory", "no attribute 'history'", 4),
         ("OwnRandomness", "randomness of its own", 2),
         ("MixesRows", "differs from its solo run|argmax-invariant", 3),

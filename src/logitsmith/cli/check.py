@@ -12,13 +12,13 @@ from logitsmith.params import SamplingParams
 _CANNOT_CHECK = 2
 _NO_EFFECT = (
     "warning: the processor changed no logits, so this shows little. Pass the --config that turns it on, and --favour "
-    "the tokens or text that it reacts to."
+    "the tokens or text that it reacts to. For an observer, pass --side-output."
 )
 
 
 def command(
     processor: Annotated[
-        str | None, typer.Argument(metavar="MODULE:CLASS", help="As for `--processor`; leave it out for a built-in.")
+        str | None, typer.Argument(metavar="MODULE:CLASS", help="A processor of any kind, or a built-in's name.")
     ] = None,
     config: Annotated[
         list[str] | None,
@@ -33,6 +33,13 @@ def command(
     ] = None,
     schedules: Annotated[int, typer.Option(min=1, help="How many schedules of 20 steps to try.")] = 12,
     seed: Annotated[int, typer.Option(help="Chooses the schedules.")] = 0,
+    side_output: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODULE:FUNCTION",
+            help='Returns what an observer wrote for a request, whose name takes the place of "{request}" in --config.',
+        ),
+    ] = None,
 ) -> None:
     """Check that a processor gives each request, in any batch, what it gives that request alone.
 
@@ -53,6 +60,7 @@ def command(
             favour=[_favoured(text) for text in favour or ()],
             schedules=schedules,
             seed=seed,
+            side_output=side_output,
         )
     except ConformanceError as fault:
         print(printable(str(fault)))
@@ -63,7 +71,9 @@ def command(
         report(f"error: {error}")
         raise typer.Exit(_CANNOT_CHECK) from None
     print(f"Passed: {result.rows:,} rows equal their solo runs, and the processor changed {result.changed:,} of them.")
-    if not result.changed:
+    if result.recorded:
+        print(f"It left a record, a note or a side output for {result.recorded:,}.")
+    elif not result.changed:
         report(_NO_EFFECT)
 
 

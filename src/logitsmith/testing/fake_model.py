@@ -22,11 +22,25 @@ class FakeModel:
         # With a few tokens said often, repeats occur even in a large vocabulary.
         self._common = self._random("common").sample(range(self._size), min(self._size, 6))
         self._scripts: dict[Hashable, list[int]] = {}
+        self._logits: dict[tuple[Hashable, int], torch.Tensor] = {}
 
     def prompt(self, key: Hashable) -> list[int]:
-        return self._script(("prompt", key))[: self._random("length", key).choice([1, 2, 5, 12])]
+        length = self._random("length", key).choice([1, 2, 5, 12])
+        return self._script(("prompt", key), length)[:length]
+
+    def drafts(self, key: Hashable, position: int) -> list[int]:
+        """Up to three, which are mostly what the request tends to say next and otherwise what it says elsewhere."""
+        rng, script = self._random("drafts", key, position), self._script(key)
+        ahead = range(position, position + rng.randrange(4))
+        return [script[each % len(script)] if rng.random() < 0.75 else rng.choice(script) for each in ahead]
 
     def logits(self, key: Hashable, position: int) -> torch.Tensor:
+        """Not to be changed: every run that asks gets the same tensor."""
+        if (key, position) not in self._logits:
+            self._logits[key, position] = self._new_logits(key, position)
+        return self._logits[key, position]
+
+    def _new_logits(self, key: Hashable, position: int) -> torch.Tensor:
         rng = self._random(key, position)
         spread = rng.choice([0.05, 1.0, 3.0])  # near ties, too, are where a claim of invariance breaks
         values = np.random.default_rng(rng.getrandbits(64)).standard_normal(self._size, np.float32) * spread
@@ -40,11 +54,11 @@ class FakeModel:
             values[~self._known] = -np.inf
         return torch.from_numpy(values)
 
-    def _script(self, key: Hashable) -> list[int]:
+    def _script(self, key: Hashable, length: int = _SCRIPT_LENGTH) -> list[int]:
         """What a request tends to say."""
         if key not in self._scripts:
             rng, script = self._random("script", key), self._scripts.setdefault(key, [])
-            while len(script) < _SCRIPT_LENGTH:
+            while len(script) < length:
                 if self._favoured and rng.random() < 0.6:
                     script += rng.choice(self._favoured)
                 elif len(script) > 3 and rng.random() < 0.25:

@@ -27,6 +27,8 @@ SAMPLERS = {
     "XTC": WARM.replace(xtc_probability=0.5),
     "dynamic temperature": WARM.replace(dynatemp_range=0.5),
     "temperature last": WARM.replace(temperature=1.5, top_p=0.95, temperature_last=True),
+    "mirostat 2": WARM.replace(mirostat=2),
+    "adaptive-p, with min-p": WARM.replace(adaptive_target=0.5, min_p=0.05),
     "DRY": WARM.replace(dry_multiplier=0.8),
     "no-repeat n-gram": WARM.replace(no_repeat_ngram_size=3),
     "penalty window": WARM.replace(**PENALTIES, penalty_last_n=64),

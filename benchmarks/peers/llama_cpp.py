@@ -49,6 +49,8 @@ _ARGUMENTS = {
     "init_xtc": [c_float, c_float, c_size_t, c_uint32],
     "init_greedy": [],
     "init_dist": [c_uint32],
+    "init_mirostat_v2": [c_uint32, c_float, c_float],
+    "init_adaptive_p": [c_float, c_float, c_uint32],
 }
 
 
@@ -58,6 +60,8 @@ def available() -> bool:
 
 def supports(params: SamplingParams) -> bool:
     """Whether llama.cpp has every sampler that `params` turns on."""
+    if params.mirostat and params.adaptive_target >= 0:  # each of them draws, so a chain has room for only one
+        return False
     return not (params.epsilon_cutoff or params.eta_cutoff or params.no_repeat_ngram_size or params.stats)
 
 
@@ -119,6 +123,15 @@ class Chain:
         self.accept(token)
         return token
 
+    def draw(self, row) -> tuple[int, np.ndarray]:
+        """Draw and accept a token. Also returns the probabilities that it was drawn from."""
+        left, selected = self._apply(candidates(row))
+        probabilities = np.zeros(len(row), np.float32)
+        probabilities[left["id"]] = left["p"]
+        token = int(left["id"][selected])
+        self.accept(token)
+        return token, probabilities
+
     def logits(self, row) -> np.ndarray:
         """The row after every sampler, with minus infinity for the tokens that were dropped."""
         left, _ = self._apply(candidates(row))
@@ -161,4 +174,9 @@ def _selection(params: SamplingParams) -> Iterator[tuple]:
     ]
     chosen = [sampler for wanted, sampler in truncation if wanted]
     yield from [*chosen, *temperature] if params.temperature_last else [*temperature, *chosen]
-    yield "dist", seed
+    if params.mirostat:
+        yield "mirostat_v2", seed, params.mirostat_tau, params.mirostat_eta
+    elif params.adaptive_target >= 0:
+        yield "adaptive_p", params.adaptive_target, params.adaptive_decay, seed
+    else:
+        yield "dist", seed

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, cast
 
 from logitsmith.contracts import Vocabulary
+from logitsmith.contracts.detail import peek_mask
 from logitsmith.engine import Delta, Request
 from logitsmith.server.openai.logprobs import Logprobs
 from logitsmith.server.openai.protocol import Body, CompletionRequest
@@ -89,6 +90,8 @@ class Reply:
             extras["token_ids"] = delta.token_ids
         if self._params.stats:
             extras["token_stats"] = map(stats_json, delta.details)
+        if self._params.return_sampling_mask:
+            extras["sampling_mask"] = Nested(map(peek_mask, delta.details))
         if any(detail.notes for detail in delta.details):
             extras["notes"] = (detail.notes for detail in delta.details)
         if delta.telemetry_lost is not None:

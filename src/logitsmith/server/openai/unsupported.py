@@ -35,7 +35,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "chat_template": ("a template in the request",),
     "logits_processors": ("code named in the request (see processors)", []),
     "logprob_token_ids": ("a choice of the tokens to report",),
-    "repetition_detection": ("repetition detection (see dry_multiplier)",),
     "guided_whitespace_pattern": ("a whitespace pattern",),
     "structural_tag": ("a structural tag",),
     "kv_transfer_params": ("cache transfer",),

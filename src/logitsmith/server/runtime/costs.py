@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from logitsmith.contracts.detail import LOGPROB_BYTES
-from logitsmith.engine import Request
+from logitsmith.contracts.detail import LOGPROB_BYTES, peek_mask
+from logitsmith.engine import Delta, Request
 from logitsmith.params import SamplingParams
 
 PROMPT_TOKEN = 16  # its place in a list; all prompts share the integers
@@ -14,6 +14,7 @@ DETAIL = 512  # a `TokenDetail` and its numbers, without the top logprobs
 STREAMED_TOKEN = 1024
 JOINED_TOKEN = 64  # a token of a whole reply: its id and its text
 NOTE_CHARACTER = 8
+MASK_ID = 4  # a sampling mask stays packed
 RESERVED_LOGPROBS = 2**18  # a request that asks for this many top logprobs reserves their memory in advance
 _OBJECTS = {",": 96, ":": 64, "[": 192, "{": 192}
 _SHORT_PIECE = 1024
@@ -42,11 +43,16 @@ def prompts(requests: Sequence[Request]) -> int:
 
 
 def wants_details(params: SamplingParams) -> bool:
-    return params.logprobs is not None or params.stats
+    return params.logprobs is not None or params.stats or params.return_sampling_mask
+
+
+def mask_ids(delta: Delta) -> int:
+    """How many ids the delta's sampling masks hold. Nothing in the request says so in advance."""
+    return sum(len(mask) for mask in map(peek_mask, delta.details) if mask is not None)
 
 
 def token(params: SamplingParams, *, streamed: bool) -> int:
-    """One generated token, until it is written. Its notes come on top."""
+    """One generated token, until it is written. Its notes and its sampling mask come on top."""
     detail = DETAIL + LOGPROB_BYTES * (params.logprobs or 0) if wants_details(params) else 0
     return detail + (STREAMED_TOKEN if streamed else JOINED_TOKEN)
 

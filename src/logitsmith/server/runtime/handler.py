@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _QUICK_ENTRIES = 512
 _CHUNK_ENTRIES = 8
 _PLAIN_TOKENS = 128  # to one entry
+_MASK_IDS = 16  # to one entry
 _SLOW_CHUNKS = 16  # taken at a time from a stream of which one chunk is already too much for the event loop
 
 
@@ -174,7 +175,8 @@ def _entries(reply: Reply, deltas: list[Delta]) -> int:
     """Roughly the work of writing these deltas."""
     tokens = sum(len(delta.token_ids) for delta in deltas)
     prompts = sum(map(reply.prompt_entries, deltas))
-    return len(deltas) * _CHUNK_ENTRIES + tokens * _token_entries(reply) + prompts + tokens // _PLAIN_TOKENS
+    masks = sum(map(costs.mask_ids, deltas)) // _MASK_IDS if reply.body.params.return_sampling_mask else 0
+    return len(deltas) * _CHUNK_ENTRIES + tokens * _token_entries(reply) + prompts + masks + tokens // _PLAIN_TOKENS
 
 
 async def _chain(first: str, rest: AsyncIterator[str] | None = None) -> AsyncIterator[str]:

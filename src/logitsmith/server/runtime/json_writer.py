@@ -7,10 +7,18 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 BLOCK_CHARACTERS = 2**18
+_PIECE_NUMBERS = 2**12  # of an array, which may be as long as the vocabulary
+
+
+def _as_list(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else list(value)
+
 
 # ASCII only: some clients would break an event's line at a raw U+2028.
-encode = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=list).encode
+encode = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=_as_list).encode
 
 
 class Nested(Iterator[Any]):
@@ -31,6 +39,9 @@ def pieces(value: Any) -> Iterator[str]:
         yield from _enclosed("[", map(pieces, value), "]")
     elif isinstance(value, Iterator):
         yield from _enclosed("[", ([encode(item)] for item in value), "]")
+    elif isinstance(value, np.ndarray):
+        parts = (value[start : start + _PIECE_NUMBERS] for start in range(0, len(value), _PIECE_NUMBERS))
+        yield from _enclosed("[", ([encode(part)[1:-1]] for part in parts), "]")
     else:
         yield encode(value)
 

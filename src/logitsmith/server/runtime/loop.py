@@ -85,7 +85,8 @@ class EngineLoop:
         """Places in the queue, taken before the work of tokenising. The caller must `release` them."""
         self._event_loop = asyncio.get_running_loop()
         choices, logprobs = prompts * params.n, max(params.logprobs or 0, params.prompt_logprobs or 0)
-        places = _Places(choices, is_small=choices <= _SMALL_CHOICES and logprobs <= _SMALL_LOGPROBS)
+        is_small = choices <= _SMALL_CHOICES and logprobs <= _SMALL_LOGPROBS and not params.return_sampling_mask
+        places = _Places(choices, is_small)
         self.check(choices, is_small=places.is_small)
         self._count(places, choices)
         stream = Stream(params, choices, account, lambda: self._withdraw(places), streamed=streamed)

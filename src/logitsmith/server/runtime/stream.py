@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from logitsmith.contracts import TokenDetail
 from logitsmith.engine import Delta
 from logitsmith.engine.results import RefusedDelta
-from logitsmith.params import SamplingParams
+from logitsmith.params import SamplingParams, limits
 from logitsmith.server.openai.errors import ApiError
 from logitsmith.server.runtime import costs
 from logitsmith.server.runtime.memory import Account
@@ -28,6 +28,8 @@ class Stream:
         self.unfinished = choices
         self.has_ended = False
         self._account, self._ended, self._streamed = account, ended, streamed
+        self._params = params
+        self._entries = 0  # with sampling masks: their ids and the top logprobs, written or not
         self._wants_details = costs.wants_details(params)
         self._token_bytes = costs.token(params, streamed=streamed)
         self._backlog: deque[Delta] = deque()
@@ -41,6 +43,11 @@ class Stream:
         if delta.finish_reason in ("error", "abort"):
             self.fail(_failure(delta))
             return
+        if self._params.return_sampling_mask:
+            self._entries += _entries(delta, self._params)
+            if self._entries > limits.MAX_REPLY_LOGPROBS:
+                self.fail(_too_large())
+                return
         if not self._wants_details:
             delta.details = [detail if detail.notes else _NO_DETAIL for detail in delta.details]
         size = self._size(delta)
@@ -121,7 +128,22 @@ class Stream:
 
     def _size(self, delta: Delta) -> int:
         notes = [detail.notes for detail in delta.details if detail.notes]
-        return self._token_bytes + (costs.DETAIL + costs.NOTE_CHARACTER * len(repr(notes)) if notes else 0)
+        masks = costs.MASK_ID * costs.mask_ids(delta) if self._params.return_sampling_mask else 0
+        return self._token_bytes + masks + (costs.DETAIL + costs.NOTE_CHARACTER * len(repr(notes)) if notes else 0)
+
+
+def _entries(delta: Delta, params: SamplingParams) -> int:
+    """What a delta counts toward `MAX_REPLY_LOGPROBS`."""
+    scored = len(delta.prompt_details or ()) * (params.prompt_logprobs or 0)
+    return costs.mask_ids(delta) + len(delta.token_ids) * (params.logprobs or 0) + scored
+
+
+def _too_large() -> ApiError:
+    message = (
+        f"return_sampling_mask: the reply's masks and top logprobs have passed {limits.MAX_REPLY_LOGPROBS:,} entries;"
+        " narrow the masks with top_p, top_k or min_p, or ask for fewer tokens or choices in one request"
+    )
+    return ApiError(422, message, "return_sampling_mask", "reply_too_large")
 
 
 def _failure(delta: Delta) -> ApiError:

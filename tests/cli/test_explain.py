@@ -73,6 +73,15 @@ def test_a_failure_keeps_the_tokens_before_it(explain):
     assert status == 1 and 'token 2 "b"' in out and "error: processor 'script' failed" in err
 
 
+def test_a_stages_remark_follows_its_effect_and_stays_text(explain):
+    quoter = "--processor", "tests.cli.parts:Quoter", "--params", '{"processors": {"quoter": {}}}'
+    status, out, _ = explain("--mirostat", 2, "--mirostat-tau", 2, *quoter)
+    effects = dict(re.findall(r"^  (\w+) +\d+ +\S+% +\S+  (.*)$", out, re.MULTILINE))
+    assert status == 0 and re.fullmatch(r"removed \d+; set by mirostat", effects["epsilon_cutoff"])
+    assert re.fullmatch(r"set epsilon_cutoff to 0.0625; kept [\d.]+", effects["mirostat"])
+    assert effects["quoter"] == r"kept '\x1b[2J\n\u202e'; stopped: [red]enough"
+
+
 def test_json_is_refused(explain):
     status, _, err = explain("--json")
     assert status == 1 and "--explain" in err

@@ -1,5 +1,6 @@
 import errno
 import importlib.metadata
+import io
 import json
 import os
 import re
@@ -14,6 +15,7 @@ import pytest
 from logitsmith.cli import main
 from logitsmith.cli._request_file import read_requests
 from logitsmith.cli._result_file import open_results
+from logitsmith.cli._terminal import json_line, write_json
 from tests import manual
 from tests.engine.tiny import make_tokenizer
 
@@ -100,10 +102,51 @@ def test_flags_override_params_and_numbers_come_as_json(generate):
     assert logprobs == pytest.approx([entry["logprob"] for entry in choice["logprobs"]], abs=1e-4)
 
 
+def test_a_processors_stop_is_reported_and_a_stop_string_is_not(generate):
+    loop = "--prompt", "a", "--repetition-detection", '{"max_pattern_size": 2, "min_count": 2}', *saying("xababab")
+    assert generate(*loop) == (0, "xabab\n", ["stopped: repetition_detected"])
+    assert generate(*loop, "--stop", "b") == (0, "xa\n", [])
+    (choice,) = json.loads(generate(*loop, "--json")[1])["choices"]
+    assert (choice["finish_reason"], choice["stop_reason"]) == ("stop", "repetition_detected")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"mirostat": 2, "mirostat_tau": 1.5, "mirostat_eta": 0.5},
+        {"adaptive_target": 0.4, "adaptive_decay": 0.5},
+        {"confidence_stop": {"threshold": 1000, "window": 2}, "after_thinking": {"top_k": 1}},
+    ],
+)
+def test_a_flag_sets_the_field_of_its_name(generate, fields):
+    plain = "--prompt", "a", "--seed", "1", "--return-sampling-mask"
+    flags = [f"--{name.replace('_', '-')}={json.dumps(value)}" for name, value in fields.items()]
+    assert generate(*plain, *flags) == generate(*plain, "--params", json.dumps(fields)) != generate(*plain)
+
+
+def test_a_file_with_masks_is_continued(run_file):
+    flags = "--return-sampling-mask", "--top-k", "3", "--n", "2"
+    assert run_file(LINES[:2], *flags)[0] == 0
+    assert run_file(LINES, *flags) == (0, ["3 of 3 requests done (2 in an earlier run)"])
+    for choice in (choice for result in results() for choice in result["choices"]):
+        pairs = zip(choice["token_ids"], choice["sampling_mask"], strict=True)
+        assert all(token in mask and len(mask) == 3 for token, mask in pairs)
+
+
+@pytest.mark.parametrize("size", [0, 3, 2**22])
+def test_a_line_written_in_pieces_is_the_same_line(size):
+    items, file = ["é\x1b" + "x" * size, {}, [1.5, None]], io.BytesIO()
+    write_json({"a": 1, "b": iter([{"c": iter(items)}, {"d": iter([])}])}, file)
+    assert file.getvalue() == json_line({"a": 1, "b": [{"c": items}, {"d": []}]}).encode()
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
         ([], "either --prompt"),
+        (["--prompt", "a", "--mirostat", "1"], "mirostat: must be 0 or 2"),
+        (["--prompt", "a", "--confidence-stop", "17"], "--confidence-stop: JSON: must be an object"),
+        (["--prompt", "a", "--after-thinking", ""], "--after-thinking: not valid JSON"),
         (["--prompt", ""], "prompt: must not be empty"),
         (["--prompt", "a" * 300], "300 tokens exceed the context of 256"),
         (["--prompt", "a", "--top-p", "2"], "top_p"),

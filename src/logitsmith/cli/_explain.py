@@ -82,7 +82,8 @@ def _stage_row(stage: StageReport) -> tuple[str, ...]:
         effects.append(f"removed {stage['removed']:,}")
     if stage["moved"]:
         effects.append(f"moved {stage['moved']:,}")
-    return stage["name"], f"{stage['left']:,}", _percent(stage["mass"]), f"{stage['entropy']:.2f}", ", ".join(effects)
+    effect = "; ".join(filter(None, [", ".join(effects), _one_line(stage["remark"])]))
+    return stage["name"], f"{stage['left']:,}", _percent(stage["mass"]), f"{stage['entropy']:.2f}", effect
 
 
 def _candidate_row(explanation: Explanation, index: int) -> tuple[str, ...]:
@@ -98,7 +99,11 @@ def _candidate_row(explanation: Explanation, index: int) -> tuple[str, ...]:
 
 
 def _quoted(text: str) -> str:
-    return '"' + printable(text).replace("\n", "\\n").replace("\t", "\\t") + '"'
+    return f'"{_one_line(text)}"'
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def _percent(share: float | None) -> str:

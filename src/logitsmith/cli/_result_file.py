@@ -10,8 +10,9 @@ from typing import Any, BinaryIO
 
 import filelock
 
-from logitsmith.cli._terminal import json_line, report
+from logitsmith.cli._terminal import report, write_json
 from logitsmith.contracts import TokenDetail
+from logitsmith.contracts.detail import peek_mask
 from logitsmith.engine import Choice, Result
 from logitsmith.files import BAD_BYTE, as_text, can_append, is_cut_short
 from logitsmith.params import SamplingParams
@@ -22,7 +23,9 @@ _STDOUT = 1
 
 
 def result_json(result: Result, params: SamplingParams) -> dict[str, Any]:
-    record = {"prompt_token_ids": result.prompt_token_ids, "choices": [_choice(c, params) for c in result.choices]}
+    """For `write_json`, and to be written once: it holds iterators."""
+    choices = (_choice(choice, params) for choice in result.choices)
+    record: dict[str, Any] = {"prompt_token_ids": result.prompt_token_ids, "choices": choices}
     if any(choice.telemetry_lost is not None for choice in result.choices):
         record["req_id"] = (params.extra_args or {})["req_id"]
     if result.prompt_details is not None:
@@ -37,8 +40,7 @@ class ResultFile:
         self.path, self._file, self.earlier = path, file, earlier
 
     def write(self, record: Any) -> None:
-        self._file.write(json_line(record).encode())
-        self._file.flush()
+        write_json(record, self._file)
 
 
 @contextmanager
@@ -98,7 +100,8 @@ def _entry(line: str) -> tuple[str, bool] | None:
     if not line.isascii() and BAD_BYTE.search(line):
         return None
     try:
-        record = json.loads(line.removeprefix("\ufeff"))  # joined files keep their byte order marks
+        # Joined files keep their byte order marks. No number is needed, and each id of a mask would be an object.
+        record = json.loads(line.removeprefix("\ufeff"), parse_int=len)
         return str(record["key"]), not any(choice["error"] for choice in record["choices"])
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
@@ -112,6 +115,8 @@ def _choice(choice: Choice, params: SamplingParams) -> dict[str, Any]:
         record["logprobs"] = [_logprobs(detail) for detail in choice.details]
     if params.stats:
         record["token_stats"] = [stats_json(detail) for detail in choice.details]
+    if params.return_sampling_mask:
+        record["sampling_mask"] = (mask.tolist() for mask in map(peek_mask, choice.details) if mask is not None)
     if any(detail.notes for detail in choice.details):
         record["notes"] = [detail.notes for detail in choice.details]
     return record

@@ -20,6 +20,15 @@ from logitsmith.params import InvalidRequest, SamplingParams
 if TYPE_CHECKING:
     from logitsmith.engine import LLM, Delta, Engine
 
+_OBJECT_FLAGS = ("confidence_stop", "repetition_detection", "after_thinking")
+
+
+def _object_flag(name: str) -> Any:
+    """The flag for a field of `SamplingParams` that is an object."""
+    option = sampling(name)
+    option.metavar = "JSON"
+    return option
+
 
 def command(
     context: typer.Context,
@@ -45,11 +54,20 @@ def command(
     repetition_penalty: Annotated[float | None, sampling("repetition_penalty")] = None,
     frequency_penalty: Annotated[float | None, sampling("frequency_penalty")] = None,
     presence_penalty: Annotated[float | None, sampling("presence_penalty")] = None,
+    mirostat: Annotated[int | None, sampling("mirostat")] = None,
+    mirostat_tau: Annotated[float | None, sampling("mirostat_tau")] = None,
+    mirostat_eta: Annotated[float | None, sampling("mirostat_eta")] = None,
+    adaptive_target: Annotated[float | None, sampling("adaptive_target")] = None,
+    adaptive_decay: Annotated[float | None, sampling("adaptive_decay")] = None,
+    confidence_stop: Annotated[str | None, _object_flag("confidence_stop")] = None,
+    repetition_detection: Annotated[str | None, _object_flag("repetition_detection")] = None,
+    after_thinking: Annotated[str | None, _object_flag("after_thinking")] = None,
     seed: Annotated[int | None, sampling("seed")] = None,
     stop: Annotated[list[str] | None, sampling("stop")] = None,
     n: Annotated[int | None, sampling("n")] = None,
     logprobs: Annotated[int | None, sampling("logprobs")] = None,
     stats: Annotated[bool | None, sampling("stats")] = None,
+    return_sampling_mask: Annotated[bool | None, sampling("return_sampling_mask")] = None,
     params: Annotated[
         str, typer.Option(metavar="JSON", help="Any sampling parameters; flags win.", rich_help_panel="Sampling")
     ] = "{}",
@@ -95,6 +113,7 @@ def command(
 def _sampling_fields(params: str, flags: dict[str, Any]) -> dict[str, Any]:
     fields = parse_option(params, "--params")
     given = {name: value for name, value in flags.items() if value not in (None, (), [])}
+    given |= {name: parse_option(given[name], "--" + name.replace("_", "-")) for name in _OBJECT_FLAGS if name in given}
     return fields | {name: given[name] for name in SamplingParams.model_fields if name in given}
 
 
@@ -117,8 +136,9 @@ def _check_files(**paths: Path | None) -> None:
 
 
 def _printer(params: SamplingParams, as_json: bool, explain: bool) -> Callable[..., bool]:
-    # Plain text cannot show stats or logprobs, so a request for them is printed as JSON.
-    numbers = params.stats or params.logprobs is not None or params.prompt_logprobs is not None
+    # Plain text cannot show stats, masks or logprobs, so a request for them is printed as JSON.
+    logprobs = params.logprobs is not None or params.prompt_logprobs is not None
+    numbers = logprobs or params.stats or params.return_sampling_mask
     return _print_explained if explain else _print_json if as_json or numbers else _print_text
 
 
@@ -173,6 +193,8 @@ def _print_text(llm: "LLM", prompts: list[Any], each: list[SamplingParams]) -> b
         opening = delta.finish_reason is not None
         finished += opening
         print(printable(delta.text), end="\n" if opening else "", flush=True)
+        if isinstance(delta.stop_reason, str) and delta.stop_reason not in each[0].stop:  # a processor's reason
+            report(f"stopped: {delta.stop_reason}")
         if delta.error:
             report(f"error: {delta.error}")
             succeeded = False

@@ -277,3 +277,24 @@ def test_without_a_clipboard_the_command_is_shown_to_copy(page):
     page.get_by_role("button", name="Copy as curl").click()
     expect(page.get_by_label("curl command")).to_be_focused()
     assert page.get_by_label("curl command").input_value().startswith(f"curl '{page.url}v1/chat/completions'")
+
+
+def test_remarks_and_a_processors_stop_are_shown(page):
+    control(page, "mirostat").select_option("2")
+    expect(control(page, "confidence_stop.threshold")).to_have_attribute("placeholder", "off")
+    set_fields(page, mirostat_tau=1, seed=1, **{"confidence_stop.threshold": 1000, "confidence_stop.window": 2})
+    tokens = generate(page)
+    expect(page.get_by_role("status")).to_have_text('2 tokens · stopped: "low_confidence"')
+    expect(page.get_by_role("columnheader", name="set by mirostat")).to_contain_text("epsilon_cutoff")
+    expect(page.get_by_role("columnheader", name="set epsilon_cutoff to 0.25")).to_contain_text("mirostat")
+    tokens.last.click()
+    expect(page.get_by_role("columnheader", name="stopped: low_confidence")).to_contain_text("confidence_stop")
+
+
+def test_a_search_shows_only_the_members_that_match(page):
+    page.get_by_label("Find a parameter").fill("top_p")
+    shown = page.locator("#settings [name]:visible")
+    assert shown.evaluate_all("controls => controls.map(control => control.name)") == ["after_thinking.top_p", "top_p"]
+    shown.first.focus()
+    expect(page.locator("#help")).to_contain_text("whose mass reaches this")
+    expect(page.locator("#help")).to_contain_text("once thinking ends")

@@ -45,8 +45,14 @@ function heading(stage, index) {
     stage.removed && `removed ${stage.removed.toLocaleString("en")}`,
     stage.moved && `moved ${counted(stage.moved, "logit")}`,
   ];
-  const effect = index ? effects.filter(Boolean).join(", ") || "no change" : "as given";
-  return element("th", { scope: "col" }, element("code", {}, stage.name), element("small", {}, effect));
+  const effect = index ? effects.filter(Boolean).join(", ") || (!stage.remark && "no change") : "as given";
+  return element(
+    "th",
+    { scope: "col" },
+    element("code", {}, stage.name),
+    effect && element("small", {}, effect),
+    stage.remark ? element("small", { class: "remark" }, printable(stage.remark)) : undefined,
+  );
 }
 
 function candidateRow({ candidates, drawn, stages }, index) {

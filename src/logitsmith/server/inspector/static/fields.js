@@ -43,14 +43,25 @@ export function field(given, root, path, { required = false, preset } = {}) {
   Object.assign(control, { id, name: path.join("."), spellcheck: false });
   control.setAttribute("aria-describedby", help.id);
   if (required) Object.assign(control, { placeholder: "required", ariaRequired: "true" });
+  if (schema.placeholder) control.placeholder = schema.placeholder;
   if (preset !== undefined) control.defaultValue = preset;
   const title = element("label", { for: id }, path.at(-1));
   return { node: element("div", { class: `field ${control.localName}` }, title, control, help), read };
 }
 
 function nested(schema, root, path) {
-  const { nodes, read } = objectFields(schema, root, path);
+  const { nodes, read } = objectFields(path.length === 1 ? ofParameter(schema, root) : schema, root, path);
   return { node: element("fieldset", {}, element("legend", {}, path.at(-1)), ...nodes), read };
+}
+
+/** A parameter that is an object. Each member's help says what the whole is for, and an empty one leaves it off. */
+function ofParameter({ description, properties, required = [] }, root) {
+  const member = ([name, own]) => {
+    const meaning = own.description ?? root.properties[name]?.description;
+    const help = [meaning, description].filter(Boolean).join(" ");
+    return [name, { ...own, description: help, placeholder: required.includes(name) ? "off" : undefined }];
+  };
+  return { properties: Object.fromEntries(Object.entries(properties).map(member)) };
 }
 
 /** The schema with its reference followed, and without the choice of null, which an empty field stands for. */

@@ -52,14 +52,20 @@ async function run() {
 async function showReply(pieces, choices, signal) {
   let count;
   const endings = new Set();
-  for await (const { index, tokens, finish_reason } of pieces) {
+  for await (const { index, tokens, finish_reason, stop_reason } of pieces) {
     signal.throwIfAborted();
     if (count === undefined) output.start(choices); // only now, so that a refusal leaves the last output in place
     for (const token of tokens) output.add(index, token);
     count = (count ?? 0) + tokens.length;
-    if (finish_reason) endings.add(ENDINGS[finish_reason] ?? finish_reason);
+    if (finish_reason) endings.add(ending(finish_reason, stop_reason));
     say([counted(count, "token"), ...endings].join(" · "));
   }
+}
+
+/** The reason is a stop string, a stop token's id or a processor's own words. */
+function ending(finish, reason) {
+  if (reason === null) return ENDINGS[finish] ?? finish;
+  return typeof reason === "number" ? `stopped at token ${reason}` : `stopped: ${printable(JSON.stringify(reason))}`;
 }
 
 function stop() {

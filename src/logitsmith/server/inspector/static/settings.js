@@ -4,7 +4,11 @@ import { byId, element } from "./dom.js";
 import { field, objectFields, objectSource, resolve } from "./fields.js";
 
 const PRESETS = { max_tokens: 64, temperature: 0.8, top_p: 0.95 };
-const GROUPS = { engine: "length and stopping", processors: "thinking and custom arguments" };
+const GROUPS = {
+  engine: "length and stopping",
+  processors: "thinking and custom arguments",
+  feedback: "mirostat, adaptive-p, early stops",
+};
 const OPEN = ["temperature", "truncation"];
 
 /** Fills the sidebar, and returns a function that reads it as [name, JSON source] pairs. */
@@ -90,7 +94,8 @@ function filter() {
   for (const details of byId("settings").children) {
     const parts = [...details.children].slice(1);
     const names = (part) => [...part.querySelectorAll("[name]")].map(({ name }) => name.toLowerCase());
-    for (const part of parts) part.hidden = !names(part).some((name) => name.includes(wanted));
+    const members = details.querySelectorAll(":scope > fieldset > .field"); // of the parameters that are objects
+    for (const part of [...parts, ...members]) part.hidden = !names(part).some((name) => name.includes(wanted));
     details.hidden = parts.every((part) => part.hidden);
     if (wanted) details.dataset.wasOpen ??= details.open;
     if (details.dataset.wasOpen) details.open = Boolean(wanted) || details.dataset.wasOpen === "true";

@@ -41,6 +41,25 @@ class Soften(DenseProcessor):
         logits *= 0.9
 
 
+class Surprise(Processor):
+    """Keeps a number for every token."""
+
+    name = "surprise"
+    observes_raw = False
+
+    def observe_token(self, history, token):
+        token.keep(token.sampled_logprob)
+
+
+class Doubt(Processor):
+    """Keeps a number that takes a pass over the raw logits."""
+
+    name = "doubt"
+
+    def observe_token(self, history, token):
+        token.keep(token.entropy)
+
+
 class Idle(AdapterLogitsProcessor):
     """A class for vLLM's V1 interface that no request asks for."""
 
@@ -78,6 +97,8 @@ def contenders(batch: int, size: int) -> dict[str, Contender]:
         "idle": stepper(plain, size, processors=[Nudge, Soften]),
         "idle batch": stepper(plain, size, processors=[Idle]),
         "sparse": stepper([SPARSE] * batch, size, processors=[Nudge]),
+        "record": stepper([PLAIN.replace(processors={"surprise": {}})] * batch, size, processors=[Surprise]),
+        "raw record": stepper([PLAIN.replace(processors={"doubt": {}})] * batch, size, processors=[Doubt]),
         "one dense": stepper([DENSE, *plain[1:]], size, processors=[Soften]),
         "dense": stepper([DENSE] * batch, size, processors=[Soften]),
         "churn": churning(PLAIN, batch, size),
@@ -104,6 +125,8 @@ def table_rows(times: dict[str, float]) -> list[list[str]]:
         "idle": ("A sparse and a dense one loaded, unused", share("idle"), "under 2%"),
         "idle batch": ("A BatchProcessor loaded, unused", share("idle batch"), "under 2%"),
         "sparse": ("A sparse one on every request", added("sparse"), "at most 0.5 x floor"),
+        "record": ("A record on every request", added("record"), ""),
+        "raw record": ("The same, of the raw entropy", added("raw record"), ""),
         "one dense": ("A dense one on one request", added("one dense"), ""),
         "dense": ("A dense one on every request", added("dense"), ""),
         "churn": ("One joins, one leaves", against("churn", "plain"), "under 1.2"),

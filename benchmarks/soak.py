@@ -23,17 +23,19 @@ LOGITS[:, LIKELY[:-1]] += 4
 
 @dataclass
 class Run:
-    """One request's progress. It ends at EOS, at `max_tokens`, or with an error."""
+    """One request's progress. It ends at EOS, at `max_tokens`, at a processor's stop, or with an error."""
 
     request: Request
     is_compared: bool
     tokens: list[int] = field(default_factory=list)
     details: list[TokenDetail] = field(default_factory=list)  # only if it is compared
     error: str | None = None
+    stop: str | None = None
 
     @property
     def has_ended(self) -> bool:
-        return bool(self.error) or self.tokens[-1:] == [EOS] or len(self.tokens) == self.request.fields["max_tokens"]
+        is_full = len(self.tokens) == self.request.fields["max_tokens"]
+        return bool(self.error or self.stop) or self.tokens[-1:] == [EOS] or is_full
 
     def row(self, drafts: list[int]) -> int:
         """The row of LOGITS that stands for a model's answer to the tokens so far and these drafts."""
@@ -72,7 +74,8 @@ class Host:
         ]
         logits = LOGITS[[self.running[number].row(before) for number, before in rows]]
         step = self.sampler.step(logits, ids, drafts=drafts)
-        errors, starts = step.row_errors, {number: len(self.running[number].tokens) for number in drafts}
+        errors, stops = step.row_errors, step.row_stops
+        starts = {number: len(self.running[number].tokens) for number in drafts}
         for row, ((number, before), token) in enumerate(zip(rows, step.token_ids.tolist(), strict=True)):
             run = self.running[number]
             if before and (run.has_ended or run.tokens[starts[number] :] != before):
@@ -81,6 +84,7 @@ class Host:
                 run.error = errors[row]
             else:
                 run.tokens.append(token)
+                run.stop = stops.get(row)
                 if run.is_compared:
                     run.details.append(step.detail(row))
         self.sampler.commit(drafts, [self.running[number].tokens[starts[number] :] for number in drafts])

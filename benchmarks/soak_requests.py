@@ -83,6 +83,8 @@ def _structure(chance: random.Random) -> dict[str, Any]:
 def _thinking(chance: random.Random) -> dict[str, Any]:
     markers = {"thinking_start": [THINK], "thinking_end": [[END_THINK]], "thinking_closing_phrase": "a"}
     then = _structure(chance) | {"structured_outputs_after_thinking": True} if chance.random() < 0.3 else {}
+    if chance.random() < 0.3:
+        then["after_thinking"] = {"temperature": 0.5, "top_k": 5}
     return {"thinking_token_budget": chance.randint(0, 4), **markers, **then}
 
 
@@ -108,7 +110,12 @@ OPTIONS = [
     lambda r: r.choice([{"top_n_sigma": 2}, {"typical_p": 0.8}, {"epsilon_cutoff": 0.01}, {"eta_cutoff": 0.01}]),
     lambda r: {"xtc_probability": 0.5, "xtc_threshold": r.uniform(0.05, 0.3)},
     lambda r: {"logprobs": r.randint(0, 4), "logprobs_mode": r.choice(["raw", "temperature", "processed"])},
+    lambda r: {"mirostat": 2, "mirostat_tau": r.uniform(1, 5), "mirostat_eta": r.uniform(0.1, 1)},
+    lambda r: {"adaptive_target": r.random(), "adaptive_decay": r.uniform(0, 0.9)},
+    lambda r: {"confidence_stop": {"threshold": r.uniform(2, 3), "window": r.randint(1, 4), "top": 5}},
+    lambda r: {"repetition_detection": {"max_pattern_size": 2, "min_count": 2}},
     lambda r: {"stats": True},
+    lambda r: {"return_sampling_mask": True},
     _structure,
     _thinking,
 ]

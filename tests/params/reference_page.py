@@ -49,6 +49,8 @@ def items(schema):
 
 
 def interval(schema):
+    if not {"minimum", "exclusiveMinimum"} & schema.keys():
+        return f"≤ {number(schema['maximum'])}"
     low = number(schema.get("minimum", schema.get("exclusiveMinimum")))
     high = schema.get("maximum", schema.get("exclusiveMaximum"))
     if high is None:

@@ -12,8 +12,9 @@ import pydantic
 MODULES = ("", ".batch", ".hosts.transformers", ".telemetry", ".testing")
 # Users are given these, and never make them. Their constructors are private.
 GIVEN = {"Choice", "Delta", "DenseRow", "Edits", "History", "Receipt", "Report", "Result", "Step", "TokenDetail"}
-GIVEN |= {"Processed", "Snapshot", "Trace", "Update", "Vocabulary"}
-INTERNAL = {"Telemetry.logs", "Snapshot.random_keys"}  # private, as docs/compatibility.md says
+GIVEN |= {"DrawnToken", "Processed", "Snapshot", "Trace", "Update", "Vocabulary"}
+# Private, as docs/compatibility.md says.
+INTERNAL = {"Telemetry.logs", "Snapshot.random_keys", "Snapshot.observed"}
 PROTOCOLS = ("__call__", "__contains__", "__enter__", "__len__")
 
 
@@ -37,7 +38,7 @@ def _describe(path, value):
 
 
 def _is_public_base(base):
-    return base.__name__ not in ("object", "tuple", "ABC", "Generic", "Protocol")
+    return base.__name__ not in ("object", "tuple", "ABC", "Generic", "Protocol") and base.__name__[0] != "_"
 
 
 def _constructor(cls):
@@ -46,7 +47,7 @@ def _constructor(cls):
 
 
 def _members(cls):
-    names = {*vars(cls), *inspect.get_annotations(cls), *_set_by_constructor(cls)}
+    names = {*vars(cls), *inspect.get_annotations(cls), *_set_by_constructor(cls), *getattr(cls, "_fields", ())}
     names = {name for name in names if f"{cls.__name__}.{name}" not in INTERNAL}
     if issubclass(cls, pydantic.BaseModel):  # its fields are listed with their ranges, as parameters
         names = {name for name in names - set(cls.model_fields) if not name.startswith("model_")}

@@ -60,7 +60,10 @@ class Observations:
             own, other = self.records[name], saved.observations.records[name].copy()
             own.kinds, own.numbers, own.texts = other.kinds, other.numbers, other.texts
         kept = common_length(saved.output, output)
-        self.stop, self.drawn = saved.observations.stop, saved.observations.drawn[:] if kept == len(saved.output) else []
+        self.stop, self.drawn = (
+            saved.observations.stop,
+            saved.observations.drawn[:] if kept == len(saved.output) else [],
+        )
         self.cut(kept)
         for position in range(kept, min(kept + len(self.drawn), len(output))):
             self.commit(position, output[position])

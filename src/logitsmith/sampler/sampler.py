@@ -143,9 +143,7 @@ class Sampler:
         stream = RandomStream(snapshot.choice, snapshot.random_keys)
         if (seed := _new_seed(seed)) is not None:
             stream.reseed(seed, len(snapshot.output_ids))
-        self._admit(
-            request_id, snapshot.params, snapshot.prompt_ids, snapshot.output_ids, stream, snapshot.observed
-        )
+        self._admit(request_id, snapshot.params, snapshot.prompt_ids, snapshot.output_ids, stream, snapshot.observed)
 
     def remove(self, request_id: Hashable) -> None:
         """Forget a sequence, if it is here. It may come back through `add` or `restore`."""

@@ -2,7 +2,9 @@
 
 
 def live_slots(sampler):
-    return len(sampler._state.slots) - len(sampler._state._free_slots)
+    """The slots that requests hold. Those that measure raw logits for observers are the sampler's own."""
+    measuring = sampler._pipeline._tokens._measuring_slots
+    return len(sampler._state.slots) - len(sampler._state._free_slots) - len(measuring)
 
 
 def assert_idle(engine):

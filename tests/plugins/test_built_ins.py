@@ -9,8 +9,14 @@ from tests.processors.toy import Toy
 TOY = Toy()
 RUN = TOY.ids("b", "a", "d")
 REQUESTS = [
-    SamplingParams(dry_multiplier=0.8, no_repeat_ngram_size=3, bad_words_ids=[RUN]),
-    SamplingParams(banned_phrases=["bad"], thinking_token_budget=2),
+    SamplingParams(dry_multiplier=0.8, no_repeat_ngram_size=3, bad_words_ids=[RUN], mirostat=2),
+    SamplingParams(banned_phrases=["bad"], thinking_token_budget=2, after_thinking={"top_k": 2}, adaptive_target=0.4),
+    SamplingParams(
+        mirostat=2,
+        eta_cutoff=0.001,
+        confidence_stop={"threshold": 6, "window": 3, "top": 4},
+        repetition_detection={"max_pattern_size": 3, "min_count": 2},
+    ),
     SamplingParams(
         structured_outputs={"regex": "[abd]+"}, processors={"golden_token_injector": {"expected_token_ids": RUN}}
     ),

@@ -123,7 +123,7 @@ def test_a_stored_snapshot_of_version_2_is_read():
     sampler.commit(["a"], saved.uncommitted_ids)
     assert output_of(sampler, "a") == [7, 8, 8, 9] and sampler.stop_reason("a") == "repetition_detected"
     records = sampler.snapshot("a").records
-    assert records["mirostat"] == pytest.approx([10.5, 11, 11.5, 12])
+    assert records["mirostat"] == [10.5, 11, 11.5, 12]
     assert [record["token_id"] for record in records["recorder"]] == [7, 8, 8, 9]
 
 

@@ -127,9 +127,9 @@ class Sampler:
         """The sequence as it stands, as plain data for `restore`."""
         sequence = self._up_to_date(request_id)
         stream = sequence.stream
-        observations = sequence.observations and sequence.observations.save(sequence.output)
+        observed = sequence.observations.save(sequence.output) if sequence.observations else None
         tokens = sequence.prompt[:], sequence.output[:]
-        return Snapshot(sequence.params, *tokens, stream.choice, tuple(stream.keys), observations)
+        return Snapshot(sequence.params, *tokens, stream.choice, tuple(stream.keys), observed)
 
     def stop_reason(self, request_id: Hashable) -> str | None:
         """Why a processor ended the sequence, if one did at any committed token."""

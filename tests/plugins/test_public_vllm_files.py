@@ -1,6 +1,16 @@
-"""Published files for vLLM's V1 interface, unchanged. They are not part of the project, so these skip without them."""
+"""Published files for vLLM's V1 interface, unchanged. They are not part of the project, so these skip without them.
+
+Copy them to a folder, under these names, and set VLLM_CLASSES to its path.
+
+    vllm_{custom,custom_req,custom_req_init,dry}.py  vLLM 0.32's source, in examples/features/logits_processor
+    vllm_builtin.py                                  the same, in vllm/v1/sample/logits_processor
+    spyre_golden_token_injector.py                   vllm-spyre 1.10, in vllm_spyre/v1/sample
+    sendnn_golden_token_injector.py                  sendnn-inference 2.6, in sendnn_inference/v1/sample
+    mineru_no_repeat_ngram.py                        mineru-vl-utils 2.0, as vllm_v1_no_repeat_ngram.py
+"""
 
 import importlib.util
+import os
 import sys
 from unittest import mock
 
@@ -11,18 +21,17 @@ from logitsmith import InvalidRequest, Sampler, SamplingParams
 from logitsmith.registry.loading import load
 from logitsmith.testing import check_processor
 from tests.engine.tiny import make_tokenizer
-from tests.manual import ROOT
 from tests.plugins.aliasing import aliased
 from tests.plugins.parts import GREEDY, drawn_from, loaded, softmax, tokens
 
-FOLDER = ROOT.parent / "shared" / "data" / "vllm-classes"
+FOLDER = os.environ.get("VLLM_CLASSES")
 NGRAMS = "mineru_no_repeat_ngram.py:VllmV1NoRepeatNGramLogitsProcessor"
 
 
 @pytest.fixture(autouse=True)
 def alias():
-    if not FOLDER.is_dir():
-        pytest.skip(f"no copies of published processors in {FOLDER}")
+    if not FOLDER:
+        pytest.skip("VLLM_CLASSES does not name a folder of published processors")
     with aliased():
         yield
 

@@ -9,7 +9,7 @@ from logitsmith.telemetry import read_valkey
 from tests.hosts import parts
 from tests.hosts.parts import EOS, VOCAB
 
-NAMES = [f"tests.hosts.parts:{name}" for name in ("Checksum", "FailAt", "TopTwo")]
+NAMES = parts.PROCESSORS
 # Each is longer than a step's budget, and its output crosses into a second block of the cache.
 PROMPTS = [np.random.default_rng(length).integers(EOS, size=length).tolist() for length in (26, 27, 29, 30)]
 _MODEL, _TOKENIZER = parts.tiny_model(), parts.tokenizer_with_end()

@@ -73,7 +73,7 @@ def in_logits_adapter(requests):
     taken = [each for each in repeatable if LEFT_TO_GENERATE.isdisjoint(each.fields)]
     inputs, params = padded(taken), [SamplingParams(**request.fields) for request in taken]
     adapter = LogitsAdapter(params, inputs.input_ids, inputs.attention_mask, tokenizer=TOKENIZER, processors=PROCESSORS)
-    output = MODEL.generate(**inputs, logits_processor=[adapter], max_new_tokens=LENGTH)
+    output = MODEL.generate(**inputs, logits_processor=[adapter], max_new_tokens=LENGTH, do_sample=True)
     outcomes = {
         taken[row].name: outcome_in_generate(tokens, params[row].stop_token_ids, row, adapter)
         for row, tokens in enumerate(output[:, inputs.input_ids.shape[1] :].tolist())

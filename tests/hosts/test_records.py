@@ -42,11 +42,15 @@ def test_a_request_whose_records_were_dropped_fails(start_vllm, caplog, monkeypa
     assert output[2:] == [EOS] and "records were lost" in caplog.text
 
 
-@pytest.mark.parametrize("options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 2}])
-def test_the_adapter_refuses_beams_and_assisted_decoding(tiny, letters, options):
+@pytest.mark.parametrize("fields", [{"mirostat": 2}, {"after_thinking": {"temperature": 0}}])
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"num_beams": 2}, "beams"), ({"prompt_lookup_num_tokens": 2}, "assisted"), ({"do_sample": False}, "is greedy")],
+)
+def test_the_adapter_refuses_a_call_that_its_own_draw_would_change(tiny, letters, fields, options, cause):
     input_ids = letters("abab", return_tensors="pt").input_ids
-    adapter = LogitsAdapter(SamplingParams(mirostat=2), input_ids, tokenizer=letters)
-    with pytest.raises(InvalidRequest, match="beams or assisted decoding"):
+    adapter = LogitsAdapter(SamplingParams(**fields), input_ids, tokenizer=letters)
+    with pytest.raises(InvalidRequest, match=cause):
         tiny.generate(input_ids, logits_processor=[adapter], max_new_tokens=3, **options)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from logitsmith import LLM, InvalidRequest, SamplingParams
+from logitsmith import LLM, InvalidRequest, Processor, SamplingParams
 from logitsmith.sampler.observers.explained import NOTE, Explained
 from tests.hosts import parts
 from tests.kernels import reference
@@ -76,6 +76,30 @@ def test_the_confidence_stop_waits_for_a_full_window_under_its_threshold():
     assert list(sampler.snapshot("a").records["confidence_stop"]) == pytest.approx(confidences, abs=1e-4)
 
 
+@pytest.mark.parametrize("impossible", [-math.inf, torch.finfo(torch.float32).min])
+def test_a_certain_token_is_a_confident_one(impossible):
+    sampler, row = sampler_with(), torch.full((1, SIZE), impossible)
+    row[0, 5] = 0
+    sampler.add("a", SamplingParams(confidence_stop={"threshold": 2, "window": 1, "top": 3}))
+    assert not sampler.step(row, ["a"]).stopped
+    assert sampler.snapshot("a").records["confidence_stop"] == [9999 * 2 / 3]
+
+
+@pytest.mark.parametrize("fields", [{"epsilon_cutoff": 1e-9}, {"temperature_last": True}, {"eta_cutoff": 0.02}])
+def test_mirostat_stays_the_last_truncation_whatever_a_plug_in_sets(fields):
+    class Sets(Processor):
+        name = "sets"
+
+        def edit(self, history, edits):
+            edits.set(**fields)
+
+    sampler, params = sampler_with(Sets), SamplingParams(mirostat=2, mirostat_tau=3, temperature=2)
+    sampler.add("set", params.replace(processors={"sets": {}}))
+    sampler.add("given", params.replace(**fields))
+    by_plug_in, by_request = sampler.probabilities(logits_after([]).repeat(2, 1), ["set", "given"])
+    assert torch.equal(by_plug_in, by_request)
+
+
 def test_given_tokens_do_not_count_towards_the_window():
     sampler = sampler_with()
     sampler.add("a", SamplingParams(confidence_stop={"threshold": 99, "window": 2}), output_ids=[1, 2, 3])
@@ -112,6 +136,9 @@ def until_stopped(toy, likes):
         ("<think>", {"thinking_closing_phrase": "ok!!!!"}, "abababok!!!!</think>ababab"),
         ("<think>", {"thinking_token_budget": 3}, "ababab</think>ababab"),
         ("<think>", {"banned_phrases": ["</"]}, "abababab"),  # the end is masked, so there is no answer to save
+        ("<think>", {"banned_phrases": ["</think>"]}, "ababab</think</"),
+        ("<think>", {"thinking_closing_phrase": "okay", "thinking_token_budget": 5}, "abababokay</think>ababab"),
+        ("<think>", {"thinking_closing_phrase": "o!!!!k", "thinking_token_budget": 1}, "abo!!!!k</think>ababab"),
     ],
 )
 def test_a_loop_in_thinking_ends_the_thinking_and_saves_the_answer(prompt, fields, text):

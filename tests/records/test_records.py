@@ -173,6 +173,37 @@ def test_drafts_give_the_tokens_and_records_of_an_ordinary_run(call, right):
     assert same(sampler.snapshot("a"), solo(12))
 
 
+def test_a_host_that_accepts_an_undrawn_draft_gets_the_records_of_an_ordinary_run():
+    sampler = sampler_with()
+    sampler.add("a", COOLED)
+    undrawn = (int(sampler.step(logits_after([])[None], ["a"], commit=False).token_ids) + 1) % SIZE
+    sampler.restore("b", sampler.snapshot("a"))
+    sampler.commit(["b"], [undrawn])
+    output = run(sampler, "b", 2)
+    sampler.step(torch.stack([logits_after(output[:depth]) for depth in range(3)]), ["a"], drafts={"a": output[:2]})
+    assert len(sampler.snapshot("a").uncommitted_ids) == 1
+    sampler.commit(["a"], [output])
+    records = sampler.snapshot("a").records["cooler"]
+    assert records == sampler.snapshot("b").records["cooler"] and records[0] is None and records[2] > 0
+
+
+def test_records_as_floats_have_nan_where_none_was_kept():
+    sampler = sampler_with()
+    sampler.add("a", COOLED, output_ids=[1])
+    run(sampler, "a", 2)
+    sampler.commit(["a"], [1])
+    records = sampler.snapshot("a").records["cooler"]
+    np.testing.assert_array_equal(np.asarray(records, float), [np.nan, records[1], records[2], np.nan])
+
+
+def test_the_likeliest_tokens_cannot_be_had_without_the_raw_values():
+    class Blind(Recorder):
+        name, observes_raw = "blind", False
+
+    with pytest.raises(InvalidRequest, match="observed_top needs observes_raw"):
+        sampler_with(Blind).add("a", SamplingParams(processors={"blind": {}}))
+
+
 def test_probabilities_after_a_draft_rest_on_its_record():
     sampler, [first] = sampler_with(), solo(1).output_ids
     sampler.add("a", COOLED)

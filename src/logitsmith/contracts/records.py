@@ -7,6 +7,9 @@ from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, Self, overload
 
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
 from logitsmith.params import limits
 from logitsmith.params.types import plain_json
 
@@ -63,10 +66,13 @@ class RecordStore:
             return json.loads(self.texts[int(number)])
         return int(number) if kind == _INTEGER else number
 
-    def get_many(self, positions: range) -> list[Any]:
-        if positions.step == 1 and self.kinds.count(_FLOAT, positions.start, positions.stop) == len(positions):
-            return self.numbers[positions.start : positions.stop].tolist()  # a window of numbers is read at every step
-        return [self.get(position) for position in positions]
+    def as_floats(self, length: int) -> NDArray[np.float64]:
+        """NaN where there is no record. Every record must be a number."""
+        values = np.full(length, np.nan)
+        values[: len(self.numbers)] = self.numbers
+        if _NOTHING in self.kinds:
+            values[np.flatnonzero(np.array(self.kinds) == _NOTHING)] = np.nan
+        return values
 
     def last(self) -> Any:
         return self.get(len(self.kinds) - 1)
@@ -101,7 +107,13 @@ class Records(Sequence[Any]):
     def __getitem__(self, index: slice) -> list[Any]: ...
     def __getitem__(self, index: int | slice) -> Any:
         positions = range(len(self._output))[index]
-        return self._store.get_many(positions) if isinstance(positions, range) else self._store.get(positions)
+        return list(map(self._store.get, positions)) if isinstance(positions, range) else self._store.get(positions)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        """What NumPy would make of the list, without making the list if it can."""
+        if dtype == np.float64 and not self._store.texts:
+            return self._store.as_floats(len(self))
+        return np.array(self[:], dtype)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Records | list | tuple) and self[:] == list(other)

@@ -14,8 +14,9 @@ from logitsmith.processors.thinking.after_thinking import AfterThinking
 from logitsmith.processors.thinking.budget import ThinkingBudget
 
 # In the order in which they run. A request's `bad_words` come before them all, and plug-ins after.
+# The first preference wins, so a budget that runs out cannot start a loop's closing phrase again.
 BUILT_INS: tuple[type[Processor], ...] = (
-    *(BannedPhrases, Dry, NoRepeatNgram, Structured, ThinkingBudget, LoopDetection, AfterThinking),
+    *(BannedPhrases, Dry, NoRepeatNgram, Structured, LoopDetection, ThinkingBudget, AfterThinking),
     *(Mirostat, LateMirostat, AdaptiveP, ConfidenceStop, GoldenTokens),
 )
 # No other processor may be named as one of these is. The other built-ins' names were free in a release, and stay so.

@@ -1,7 +1,7 @@
 """The base class of the built-ins that fields of `SamplingParams` turn on."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from logitsmith.contracts import Processor
 from logitsmith.params import SamplingParams
@@ -9,6 +9,9 @@ from logitsmith.params import SamplingParams
 
 class FieldProcessor(Processor):
     """Its `name` is that of the main field, so that refusals and explain speak in the request's own terms."""
+
+    # The class that takes its place beside a plug-in with an `edit`, whose `edits.set` would win over its own.
+    beside_plug_in_edits: ClassVar[type[Processor] | None] = None
 
     @classmethod
     def config_from(cls, params: SamplingParams) -> Mapping[str, Any] | None:

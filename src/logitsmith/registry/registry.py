@@ -82,6 +82,8 @@ class Registry:
             if name in chosen or processor.always:
                 field, given = chosen.get(name, ("processors", {}))
                 uses.append(Use(processor, validate_config(processor.Config, given, f"{field}.{name}")))
+        if any(use.processor not in BUILT_INS and overrides(use.processor, "edit") for use in uses):
+            return [Use(_beside_plug_in_edits(processor), config) for processor, config in uses]
         return uses
 
     def _chosen(self, params: SamplingParams) -> dict[str, tuple[str, Any]]:
@@ -96,6 +98,10 @@ class Registry:
             if field == "processors" and name not in self.by_name:
                 raise refusal(field, name, f"must name one of {sorted(self.by_name)}")
         return chosen
+
+
+def _beside_plug_in_edits(processor: type[Processor]) -> type[Processor]:
+    return (issubclass(processor, FieldProcessor) and processor.beside_plug_in_edits) or processor
 
 
 def _problem(processor: type[Processor]) -> str | None:

@@ -15,6 +15,7 @@ class Observation(NamedTuple):
     token: int
     records: dict[str, float | int | str]  # packed, by the name of each processor that kept one
     stop: tuple[str, str] | None  # the name of the first processor that asked to stop, and its reason
+    draft: int | None = None  # the draft that it followed, if it is not the step's first row
 
 
 @dataclass(slots=True)
@@ -23,7 +24,7 @@ class Observations:
 
     records: dict[str, RecordStore]  # by processor name
     stop: tuple[int, str] | None = None  # the position of the first token that ended the sequence, and the reason
-    # The last step's draw, and after it those that followed a draft which it matched.
+    # The last step's draws: one, and one more after each draft.
     drawn: list[Observation] = field(default_factory=list)
 
     def commit(self, position: int, token: int) -> None:
@@ -31,14 +32,24 @@ class Observations:
         if not 0 <= index < len(self.drawn):
             return
         observation = self.drawn[index]
+        if index + 1 < len(self.drawn) and self.drawn[index + 1].draft != token:
+            del self.drawn[index + 1 :]
         if observation.token != token:
-            del self.drawn[index:]  # the later ones assumed this token too
             return
         for name, record in observation.records.items():
             if name in self.records:  # a snapshot may come from a sampler with other processors
                 self.records[name].put(position, record)
         if observation.stop and not self.stop:
             self.stop = position, observation.stop[1]
+
+    def drawn_ids(self) -> list[int]:
+        """The last step's tokens, up to the first that differs from its draft."""
+        tokens: list[int] = []
+        for observation in self.drawn:
+            if tokens and observation.draft != tokens[-1]:
+                break
+            tokens.append(observation.token)
+        return tokens
 
     def cut(self, length: int) -> None:
         """Keep what belongs to the first `length` tokens."""
@@ -60,10 +71,8 @@ class Observations:
             own, other = self.records[name], saved.observations.records[name].copy()
             own.kinds, own.numbers, own.texts = other.kinds, other.numbers, other.texts
         kept = common_length(saved.output, output)
-        self.stop, self.drawn = (
-            saved.observations.stop,
-            saved.observations.drawn[:] if kept == len(saved.output) else [],
-        )
+        self.stop = saved.observations.stop
+        self.drawn = saved.observations.drawn[:] if kept == len(saved.output) else []
         self.cut(kept)
         for position in range(kept, min(kept + len(self.drawn), len(output))):
             self.commit(position, output[position])

@@ -164,4 +164,6 @@ def _observed_top(instance: ProcessorInstance) -> int:
     if type(count) is not int or not 0 <= count <= limits.MAX_LOGPROBS:
         problem = ValueError(f"observed_top must be from 0 to {limits.MAX_LOGPROBS}, got {brief(count)}")
         raise refusal_by(instance.cls, problem)
+    if count and not instance.cls.observes_raw:
+        raise refusal_by(instance.cls, ValueError("observed_top needs observes_raw"))
     return count if instance.cls.observes_raw else NONE

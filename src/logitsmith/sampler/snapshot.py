@@ -32,7 +32,7 @@ class Snapshot:
     @property
     def uncommitted_ids(self) -> list[int]:
         """What the last step drew for observing processors and did not commit. Committing these keeps their records."""
-        return [each.token for each in self.observed.observations.drawn] if self.observed else []
+        return self.observed.observations.drawn_ids() if self.observed else []
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only the parameters that were given are stored, so that a later release with more of them can load it."""

@@ -83,7 +83,7 @@ class LogitsAdapter(LogitsProcessor):
         for handover, rows in groups.items():
             handed = hand_over(sampler, handover, result, rows, rows)
             if handed.drawn_rows:
-                _require_plain_decoding()
+                _require_our_draw([self._params[row // copies] for row in handed.drawn_rows])
             self.stop_reasons |= handed.stops
             for row, cause in handed.errors.items():
                 self._fail(result, row, cause)
@@ -96,6 +96,8 @@ class LogitsAdapter(LogitsProcessor):
         return tokens[:, width:]
 
     def _new_sampler(self, scores: torch.Tensor) -> tuple[Sampler, list[Handover]]:
+        if drawn_later := [params for params in self._params if params.after_thinking is not None]:
+            _require_our_draw(drawn_later)  # now, and not when some row's thinking ends
         rows, size = scores.shape
         sampler = Sampler(size, eos_token_ids=self._eos, device=scores.device, **self._options)
         for row in range(rows):
@@ -117,11 +119,13 @@ class LogitsAdapter(LogitsProcessor):
         force_tokens(scores, [row], eos, max(_FAILED_SCORE, torch.finfo(scores.dtype).min))
 
 
-def _require_plain_decoding() -> None:
-    """A row with one token left gives beams no choice, and assisted decoding commits tokens of other calls."""
+def _require_our_draw(each: list[SamplingParams]) -> None:
+    """Refuse a `generate()` call that would go wrong if these requests' rows had only our own token left."""
+    subject = "sampling_params: a processor that observes tokens or sets a step's parameters"
     for frame in host_frames("transformers"):
+        # Such a row gives beams no choice, and assisted decoding commits the tokens of other calls.
         if "beam_search" in frame.f_code.co_name or "assisted" in frame.f_code.co_name:
-            kind = "a processor that observes tokens or sets a step's parameters"
-            raise InvalidRequest(
-                f"sampling_params: {kind} cannot run with beams or assisted decoding", "sampling_params"
-            )
+            raise InvalidRequest(f"{subject} cannot run with beams or assisted decoding", "sampling_params")
+        if frame.f_locals.get("do_sample") is False and any(params.temperature for params in each):
+            remedy = "pass do_sample=True, or SamplingParams(temperature=0)"
+            raise InvalidRequest(f"{subject} would sample, though generate() is greedy: {remedy}", "sampling_params")

@@ -1,12 +1,15 @@
 """`confidence_stop`: ends a sequence once the model has been unsure for a while (DeepConf, arXiv 2508.15260)."""
 
-from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 from logitsmith.contracts import DrawnToken, History
 from logitsmith.params import SamplingParams
 from logitsmith.params.controls import ConfidenceWindow
 from logitsmith.processors.field_processor import FieldProcessor
+
+_IMPOSSIBLE = -9999.0  # the logprob of a token with no mass, as in OpenAI's replies
 
 
 class ConfidenceStop(FieldProcessor):
@@ -20,13 +23,14 @@ class ConfidenceStop(FieldProcessor):
         return None if params.confidence_stop is None else dict(params.confidence_stop)
 
     def __init__(self) -> None:
-        self.observed_top = self.config.top
+        self.observed_top = min(self.config.top, self.vocabulary.size)
 
     def observe_token(self, history: History, token: DrawnToken) -> None:
         assert token.top is not None
-        confidence = -fmean(token.top.values())
+        possible = [logprob for logprob in token.top.values() if logprob > _IMPOSSIBLE]
+        confidence = -(sum(possible) + _IMPOSSIBLE * (self.observed_top - len(possible))) / self.observed_top
         token.keep(confidence)
         if (start := len(history.output_ids) + 1 - self.config.window) >= 0:
-            window = [*history.records[start:], confidence]
-            if None not in window and fmean(window) < self.config.threshold:
+            earlier = np.asarray(history.records, float)[start:].sum()  # NaN if a record is missing
+            if (earlier + confidence) / self.config.window < self.config.threshold:
                 token.stop("low_confidence")

@@ -33,19 +33,8 @@ class _Mirostat(FieldProcessor):
         token.keep(self.mu(history) - history.params.mirostat_eta * error)
 
 
-class Mirostat(_Mirostat):
-    """The cut is just an `epsilon_cutoff`, so the row stays in the fused pass."""
-
-    @classmethod
-    def config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
-        return {} if params.mirostat and not _has_late_parameters(params) else None
-
-    def edit(self, history: History, edits: Edits) -> None:
-        edits.set(epsilon_cutoff=self.least_probability(history))
-
-
 class LateMirostat(_Mirostat, DenseProcessor):
-    """The same cut, for a request that has later stages of its own."""
+    """Cuts a copy of the row, for a request that has, or may be given, later stages of its own."""
 
     after_truncation = True
 
@@ -58,6 +47,19 @@ class LateMirostat(_Mirostat, DenseProcessor):
         for row, (processor, history) in zip(logits, rows, strict=True):
             is_unlikely = row.softmax(0) < processor.least_probability(history)
             row.masked_fill_(is_unlikely & (row < row.max()), -math.inf)
+
+
+class Mirostat(_Mirostat):
+    """The cut is just an `epsilon_cutoff`, so the row stays in the fused pass."""
+
+    beside_plug_in_edits = LateMirostat
+
+    @classmethod
+    def config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
+        return {} if params.mirostat and not _has_late_parameters(params) else None
+
+    def edit(self, history: History, edits: Edits) -> None:
+        edits.set(epsilon_cutoff=self.least_probability(history))
 
 
 def _has_late_parameters(params: SamplingParams) -> bool:

@@ -11,6 +11,8 @@ from logitsmith.processors.field_processor import FieldProcessor
 from logitsmith.processors.thinking.closing import Closing, leaves_no_room_to_think
 from logitsmith.processors.thinking.markers import Marker, MarkerConfig, Place
 
+_REASON = "repetition_detected"
+
 
 class LoopDetection(FieldProcessor):
     """While it closes a thinking block, a token's record is how many of the closing tokens have been said."""
@@ -54,17 +56,14 @@ class LoopDetection(FieldProcessor):
     def observe_token(self, history: History, token: DrawnToken) -> None:
         closing, closed = self.prepared, _closed(history)
         is_thinking = self._place_after(token.token_id).inside
-        if (
-            closing
-            and closed is not None
-            and token.token_id in (closing.tokens[closed], closing.tokens[closing.marker_at])
-        ):
-            token.keep(closing.after(closed, token.token_id) if is_thinking else None)
+        if closing and closed is not None:
+            if is_thinking:
+                _go_on_closing(closing, closed, history, token)
         elif _ends_in_loop(history, token.token_id):
-            if is_thinking and closed is None:
-                token.keep(0)
-            else:  # outside a block, or in one whose end a mask forbids
-                token.stop("repetition_detected")
+            if closing and is_thinking:  # a budget may already have begun the closing phrase
+                token.keep(closing.begun_in([*history.output_ids[-len(closing.tokens) :], token.token_id]))
+            else:
+                token.stop(_REASON)
 
     def accept(self, token_id: int) -> None:
         self._places.append(self._place_after(token_id))
@@ -74,6 +73,16 @@ class LoopDetection(FieldProcessor):
 
     def _place_after(self, token_id: int) -> Place:
         return self.prepared.markers.advance(self._places[-1], token_id)[0] if self.prepared else self._places[-1]
+
+
+def _go_on_closing(closing: Closing, closed: int, history: History, token: DrawnToken) -> None:
+    """Any token but the one asked for means that a mask is in the way."""
+    has_begun_marker = closed > closing.marker_at
+    cuts_phrase_short = not has_begun_marker and token.token_id == closing.tokens[closing.marker_at]
+    if token.token_id == closing.tokens[closed] or cuts_phrase_short:
+        token.keep(closing.after(closed, token.token_id))
+    elif has_begun_marker or _ends_in_loop(history, token.token_id):  # starting the marker again would be a new loop
+        token.stop(_REASON)
 
 
 def _closed(history: History) -> int | None:

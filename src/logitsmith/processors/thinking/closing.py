@@ -29,6 +29,11 @@ class Closing(NamedTuple):
             return closed + 1 if closed + 1 < len(self.tokens) else self.marker_at
         return self.marker_at + (token_id == self.tokens[self.marker_at])
 
+    def begun_in(self, output: list[int]) -> int:
+        """How many of the closing tokens the output ends with, short of all."""
+        counts = range(1, len(self.tokens))
+        return max((count for count in counts if tuple(output[-count:]) == self.tokens[:count]), default=0)
+
 
 def leaves_no_room_to_think(params: SamplingParams) -> bool:
     """Whether the whole output is JSON or a choice. A closing phrase would then land inside one of its strings."""

@@ -37,6 +37,7 @@ def run_with_drafts(
     with UndoOnInterrupt(list(lengths)):
         first = _inputs_for(layout, depth_of == 0)
         arrays = run(logits, first)
+        observed = dict(first.observed)  # also after a draft that was not drawn, since a host may still accept it
         for depth in range(1, depth_of.max() + 1):
             commit_lists(state, {each: tokens[depth - 1 : depth] for each, tokens in drafts.items()})
             if any(each.error for each in drafts):  # one that has just failed has given up its slot
@@ -50,9 +51,12 @@ def run_with_drafts(
             if layout.has_work_after_draw:
                 first.sampling_masks = {**first.sampling_masks, **inputs.sampling_masks}
                 first.observed = {**first.observed, **_after_matches(first, inputs, drafts, depth)}
+                for row, observation in inputs.observed.items():
+                    if row - 1 in observed:
+                        observed[row] = observation._replace(draft=drafts[owners[row]][depth - 1])
         for sequence, length in lengths.items():
             sequence.rewind_to(length)  # this also revives a sequence that failed at one of its drafts
-    for row, observation in sorted(first.observed.items()):
+    for row, observation in sorted(observed.items()):
         if observations := owners[row].observations:
             observations.drawn[int(depth_of[row]) :] = [observation]
     return first, arrays

@@ -1,4 +1,5 @@
 import functools
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,9 @@ from logitsmith.batch import from_callable
 from logitsmith.testing import check_processor
 from tests.plugins.native import Native
 from tests.plugins.parts import GREEDY, drawn_from, loaded, softmax, step, tokens, using
+
+ON = object()
+WHOLE = torch.zeros(2, 1)
 
 
 def by_length(output_ids, logits):
@@ -100,6 +104,10 @@ def bump_grown(box):
     return bump_item(box[0])
 
 
+def bump_while_on(box):
+    return bump_member(box) if vars(box).setdefault("mode", ON) is ON else 0
+
+
 class Cloned(Counter):
     def clone(self):
         return Cloned(Native(), bump_member)
@@ -112,6 +120,15 @@ COUNTERS = {
     "long list": Counter([0] * 5000, bump_item),
     "member": Counter(SimpleNamespace(count=0, table=[[0]] * 5000), bump_member),
     "set": Counter(SimpleNamespace(count=0, ids={*range(0, 50_000, 97)}, pair=(1, 2)), bump_member),
+    "grown": Counter({}, bump_grown),
+    "wide": Counter(
+        SimpleNamespace(**{f"count{index}": [0] for index in range(40)}), lambda box: bump_item(box.count0)
+    ),
+    "table": Counter([[0] for _ in range(300)], lambda box: bump_item(box[7])),
+    "large array": Counter(np.zeros(2**20 + 1, np.int8), bump_item),
+    "view": Counter((WHOLE, WHOLE[0]), lambda box: (box[1].add_(1), box[0].sum())[1]),
+    "sparse": Counter(torch.ones(1).to_sparse(), lambda box: box.values().add_(1) - 1),
+    "sentinel": Counter(SimpleNamespace(count=0), bump_while_on),
     "method": Counter([0], bump_item).__call__,
     "partial": functools.partial(Counter.__call__, Counter([0], bump_item)),
     "native": Cloned(Native(), bump_member),
@@ -132,16 +149,52 @@ def test_a_count_of_calls_is_one_for_each_token_whatever_the_sampler_does(kind):
     assert tokens(sampler, "ab", row) == [80, 8]
 
 
-def test_neither_a_container_that_has_grown_nor_an_object_of_many_attributes_is_taken_for_a_table():
-    grown = Counter({}, bump_grown)
-    wide = SimpleNamespace(table=[0] * 5000, **{f"count{index}": [0] for index in range(40)})
-    for counter in (grown, Counter(wide, lambda box: bump_item(box.count0))):
-        sampler = loaded([from_callable(counter, name="count")], a=using("count"))
-        assert [tokens(sampler, "a", commit=commit) for commit in (True, False, False)] == [[1], [2], [2]]
-
-
 def test_a_count_of_calls_passes_the_kit():
     assert check_processor(from_callable(COUNTERS["tensor"], name="count"), schedules=1).changed
+
+
+class WalksATrie:
+    """Compares its nodes by identity, and counts how often they are copied."""
+
+    copies = 0
+
+    class Node(dict):
+        def __reduce_ex__(self, protocol):
+            WalksATrie.copies += 1
+            return super().__reduce_ex__(protocol)
+
+    def __init__(self):
+        self.root = self.node = [self.Node() for _ in range(300)]
+        for node in self.root:
+            node["back"] = self.root
+
+    def __call__(self, output_ids, logits):
+        self.node = self.root[0] if self.node is self.root else self.node["back"]
+        logits[2 if self.node is self.root else 1] += 100
+        return logits
+
+
+def test_a_constant_table_is_not_copied_at_any_step():
+    sampler = loaded([from_callable(WalksATrie, name="it")], a=using("it"))
+    copies = WalksATrie.copies
+    assert [tokens(sampler, "a", commit=commit) for commit in (True, False, True, True)] == [[1], [2], [2], [1]]
+    sampler.commit(["a"], [[2, 1]])
+    assert tokens(sampler, "a") == [2] and WalksATrie.copies == copies
+
+
+class KeepsStatistics:
+    def __init__(self):
+        self.scratch, self.hits, self.seconds = None, 0, 0.0
+
+    def __call__(self, output_ids, logits):
+        start, self.scratch = time.perf_counter(), logits.softmax(0)
+        self.hits += int(logits.argmax() == 3)
+        logits[self.scratch < 0.05 * self.scratch.max()] = -torch.inf
+        self.seconds += time.perf_counter() - start
+
+
+def test_what_a_callable_keeps_of_the_logits_is_no_obstacle_if_it_changes_no_result():
+    assert check_processor(from_callable(KeepsStatistics, name="it"), schedules=1).changed
 
 
 class Triggered:
@@ -207,6 +260,16 @@ def test_a_transformers_processor_is_sent_to_from_transformers_unless_it_works_o
     for processor in (from_callable(cooler(0.5), name="x"), from_callable(cooler, name="x", temperature=0.5)):
         sampler = loaded([processor], a=using("x", temperature=1))
         assert drawn_from(sampler, "a") == pytest.approx(softmax([6, 4, 2, 0]), abs=1e-6)
+
+
+def test_a_subclass_of_transformers_base_class_gets_its_chance_and_then_the_pointer():
+    class Either(transformers.LogitsProcessor):
+        def __call__(self, input_ids, scores):
+            return scores + torch.tensor([0, 9, 0, 0]) if not input_ids else scores[:, input_ids]
+
+    for target in (Either, Either()):
+        sampler = loaded([from_callable(target, name="it")], a=using("it"))
+        assert tokens(sampler, "a") == [1] and "from_transformers" in step(sampler, "a").errors["a"]
 
 
 @pytest.mark.parametrize("function", [lambda logits: logits, lambda a, b, c, d: d])

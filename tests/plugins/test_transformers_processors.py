@@ -57,6 +57,15 @@ def test_a_list_of_processors_runs_as_one():
     assert [tokens(sampler, "a") for _ in range(3)] == [[1], [2], [3]]
 
 
+def test_a_list_runs_where_its_members_would():
+    top_k, cooler = transformers.TopKLogitsWarper(2), transformers.TemperatureLogitsWarper(0.5)
+    listed = transformers.LogitsProcessorList
+    assert [from_transformers(listed([each]), name="it").after_truncation for each in (top_k, cooler)] == [True, False]
+    with pytest.raises(TypeError, match="split it, or give after_truncation"):
+        from_transformers(listed([cooler, top_k]), name="it")
+    assert not from_transformers(listed([cooler, top_k]), name="it", after_truncation=False).after_truncation
+
+
 def test_a_greedy_request_gets_the_watermark_and_no_warper_as_in_generate():
     mark, row = transformers.WatermarkLogitsProcessor(64, "cpu", bias=50.0), -torch.arange(64.0) / 8
     processors = [from_transformers(transformers.TopKLogitsWarper(1), name="k"), from_transformers(mark, name="mark")]
@@ -155,6 +164,7 @@ def test_a_result_of_another_shape_fails_the_request():
         (transformers.LogitsProcessorList([transformers.ClassifierFreeGuidanceLogitsProcessor(2)]), {}, "second row"),
         (transformers.LogitsProcessor, {}, "only the base class"),
         (transformers.TopKLogitsWarper, {"k": 1}, "unexpected keyword argument 'k'"),
+        (transformers.TopKLogitsWarper, {"top_k": -1}, "strictly positive"),
         (transformers.TopKLogitsWarper(1), {"top_k": 1}, "only a class takes arguments"),
         (Spy, {"batch_size": 8}, "batch_size of 8"),
         (Parser(), {}, "register its class instead"),

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from logitsmith.batch import BatchProcessor, from_callable, from_transformers
-from logitsmith.batch.transformers_classes import is_from_transformers
+from logitsmith.batch.wrappers.transformers.classes import is_from_transformers
 from logitsmith.contracts import Processor
 from logitsmith.processors import BUILT_INS
 from logitsmith.registry import loading

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import inspect
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import pydantic
 
 from logitsmith.batch.compat import takes_prompt
-from logitsmith.batch.transformers_classes import is_from_transformers, takes_any_shape
-from logitsmith.batch.wrapper import Prototype, Wrapper, duplicate
+from logitsmith.batch.wrappers.transformers.classes import has_own_call, is_from_transformers, takes_any_shape
+from logitsmith.batch.wrappers.wrapper import Prototype, Wrapper, duplicate
 from logitsmith.contracts import DenseProcessor, Vocabulary
 from logitsmith.contracts.vocabulary import required_tokenizer
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import torch
 
 _TRIAL_WIDTH = 2**18  # wider than most vocabularies, as the real one is not known at registration
+_OTHER_CALL = "takes a batch of ids and scores: register it with logitsmith.batch.from_transformers"
 
 
 def from_callable(
@@ -32,8 +33,7 @@ def from_callable(
     """
     if is_from_transformers(target) and not _takes_one_row(target):
         raise TypeError(
-            f"{getattr(target, '__name__', type(target).__name__)} is a transformers processor, which takes a batch of "
-            "ids and scores: register it with logitsmith.batch.from_transformers"
+            f"{getattr(target, '__name__', type(target).__name__)} is a transformers processor, which {_OTHER_CALL}"
         )
     fields: dict[str, Any] = {"name": name, "argmax_invariant": argmax_invariant, "__doc__": target.__doc__}
     fields |= {"_target": staticmethod(target), "_fixed": fixed, "__module__": getattr(target, "__module__", __name__)}
@@ -48,9 +48,11 @@ def from_callable(
 
 
 def _takes_one_row(target: Any) -> bool:
-    """Whether a transformers processor also works as a per-request callable, as a few do that never read the ids."""
+    """Whether a transformers processor may also work as a per-request callable, as a few do that never read the ids."""
+    if takes_any_shape(target) or not has_own_call(target):
+        return True
     if isinstance(target, type):
-        return takes_any_shape(target) or list(inspect.signature(target.__call__).parameters)[1:2] != ["input_ids"]
+        return False
     import torch
 
     with suppress(Exception):
@@ -76,6 +78,7 @@ def _config_for(target: type[Any], supplied: set[str]) -> type[pydantic.BaseMode
 class _FromCallable(Wrapper):
     _target: ClassVar[Any]
     _fixed: ClassVar[dict[str, Any]]
+    _judges_by_result = True  # callables have always been free to keep statistics and scratch space
 
     @classmethod
     def prepare(cls, config: Any, vocabulary: Vocabulary) -> Prototype:
@@ -94,5 +97,10 @@ class _FromCallable(Wrapper):
         original = self.prepared.original
         return original.clone() if hasattr(original, "clone") else duplicate(original, [self.vocabulary.tokenizer])
 
-    def _call(self, target: Any, prompt: Sequence[int], output: list[int], logits: torch.Tensor) -> Any:
-        return target(prompt[:], output, logits) if self._takes_prompt else target(output, logits)
+    def _call(self, target: Any, output: list[int], logits: torch.Tensor) -> Any:
+        try:
+            return target(self.prompt_ids[:], output, logits) if self._takes_prompt else target(output, logits)
+        except (AttributeError, IndexError, TypeError) as error:
+            if is_from_transformers(target) or "input_ids" in inspect.signature(target).parameters:
+                raise TypeError(f"{error}; perhaps it {_OTHER_CALL}") from error
+            raise

@@ -1,5 +1,6 @@
 """What is known of transformers' own processors. They go by name here, so that transformers need not be imported."""
 
+import inspect
 from typing import Any
 
 _NEEDS_MODEL = "it runs a model"
@@ -56,12 +57,20 @@ def known_obstacle(target: Any) -> str | None:
 
 
 def runs_after_temperature(target: Any) -> bool:
-    """Whether `generate` puts it after the temperature."""
+    """Whether `generate` puts it after the temperature. Raises TypeError for a list that has both kinds."""
+    if isinstance(target, list):
+        if len(kinds := set(map(runs_after_temperature, target))) > 1:
+            raise TypeError(
+                "some of its members run before the temperature and some after: split it, or give after_truncation"
+            )
+        return any(kinds)
     return not _lineage(target).isdisjoint(_AFTER_TEMPERATURE)
 
 
 def only_warps(target: Any) -> bool:
     """Whether it runs after the temperature, and has no say in which token greedy decoding takes."""
+    if isinstance(target, list):
+        return all(map(only_warps, target))
     return not _lineage(target).isdisjoint({*_TRUNCATING, "LogitNormalization"})
 
 
@@ -70,12 +79,19 @@ def bounds(target: Any) -> dict[str, dict[str, int]]:
 
 
 def takes_any_shape(target: Any) -> bool:
-    return _own_name(next(base for base in _class_of(target).__mro__ if "__call__" in vars(base))) in _ANY_SHAPE
+    return _own_name(_caller(target)) in _ANY_SHAPE
+
+
+def has_own_call(target: Any) -> bool:
+    """Whether its `__call__` is transformers' code, and not a subclass's or that of a list of any processors."""
+    return _own_name(_caller(target)) not in (None, "LogitsProcessorList")
 
 
 def is_stateless(target: Any) -> bool:
     """False for a subclass, which may add state of its own."""
-    return _own_name(_class_of(target)) in _STATELESS
+    if isinstance(target, list):
+        return _own_name(type(target)) is not None and all(map(is_stateless, target))
+    return inspect.isfunction(target) or _own_name(_class_of(target)) in _STATELESS
 
 
 def has_state_from_ids_alone(target: Any) -> bool:
@@ -85,6 +101,10 @@ def has_state_from_ids_alone(target: Any) -> bool:
 
 def _class_of(target: Any) -> type:
     return target if isinstance(target, type) else type(target)
+
+
+def _caller(target: Any) -> type:
+    return next(base for base in _class_of(target).__mro__ if "__call__" in vars(base))
 
 
 def _own_name(cls: type) -> str | None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from logitsmith.batch.wrapper import Wrapper
+from logitsmith.batch.wrappers.wrapper import Wrapper
 from logitsmith.contracts import DenseRow, Edits, History
 from logitsmith.params import SamplingParams
 from logitsmith.params.controls import StepSettings

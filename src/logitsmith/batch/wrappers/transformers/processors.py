@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from logitsmith.batch import transformers_classes as known
-from logitsmith.batch.saved_state import SavedState
-from logitsmith.batch.transformers_arguments import ONE_ROW, Arguments
-from logitsmith.batch.transformers_greedy import SeesWholeGreedyRow, SkipsGreedyRow
-from logitsmith.batch.wrapper import Prototype, Wrapper, duplicate
+from logitsmith.batch.wrappers.saved_state import SavedState
+from logitsmith.batch.wrappers.transformers import classes as known
+from logitsmith.batch.wrappers.transformers.arguments import ONE_ROW, Arguments
+from logitsmith.batch.wrappers.transformers.greedy import SeesWholeGreedyRow, SkipsGreedyRow
+from logitsmith.batch.wrappers.wrapper import Prototype, Wrapper, duplicate
 from logitsmith.contracts import DenseProcessor, Vocabulary
 
 if TYPE_CHECKING:
@@ -30,12 +30,15 @@ def from_transformers(
     """
     cls = make if isinstance(make, type) else type(make)
     fields: dict[str, Any] = {"name": name, "__doc__": cls.__doc__, "__module__": cls.__module__}
-    fields["after_truncation"] = known.runs_after_temperature(make) if after_truncation is None else after_truncation
     fields |= {"_is_stateless": known.is_stateless(make), "_replays_on_one_logit": known.has_state_from_ids_alone(make)}
     try:
         _check(make, fixed)
+        fields["after_truncation"] = (
+            known.runs_after_temperature(make) if after_truncation is None else after_truncation
+        )
         if isinstance(make, type):
             arguments = Arguments(make, fixed)
+            arguments.check_fixed()
             fields |= {"_arguments": arguments, "Config": arguments.config, "_device": fixed.get("device")}
         else:
             fields["_instance"] = staticmethod(_copy_of(make))
@@ -96,25 +99,25 @@ class _FromTransformers(Wrapper):
         tables = [value for value in attributes if isinstance(value, torch.Tensor)]
         return duplicate(original, [self.vocabulary.tokenizer, *tables])
 
-    def _call(self, target: Any, prompt: Sequence[int], output: list[int], logits: torch.Tensor) -> Any:
+    def _call(self, target: Any, output: list[int], logits: torch.Tensor) -> Any:
         import torch
 
         scores = logits[None].to(self._device or logits.device)
-        input_ids = torch.from_numpy(np.concatenate([np.asarray(prompt, np.int64), np.asarray(output, np.int64)]))
+        parts = np.asarray(self.prompt_ids, np.int64), np.asarray(output, np.int64)
+        input_ids = torch.from_numpy(np.concatenate(parts))
         result = target(input_ids[None].to(scores.device), scores)
         if not isinstance(result, torch.Tensor) or result.shape != scores.shape:
             got = tuple(result.shape) if isinstance(result, torch.Tensor) else type(result).__name__
             raise TypeError(f"it must return scores of shape {tuple(scores.shape)}, got {got}")
         return result
 
-    def _replay(self, start: int, output: list[int], like: torch.Tensor) -> None:
+    def _replay(self, start: int, output: list[int], logits: torch.Tensor) -> Any:
         if not self._replays_on_one_logit:
-            super()._replay(start, output, like)
-            return
-        state = self._saved[start]
+            return super()._replay(start, output, logits)
+        target = self._load(start)
         for position in range(start, len(output)):
-            self._call(self._object, self.prompt_ids, output[:position], like.new_zeros(1))
-        self._saved[len(output)] = self._save(self._object, state)
+            self._call(target, output[:position], logits.new_zeros(1))
+        return target
 
 
 class _FromInstance(_FromTransformers):
@@ -136,7 +139,7 @@ class _FromClass(_FromTransformers):
         if cls._arguments.takes_prompt_length:
             return Prototype(None)
         original = cls._arguments.build(config, vocabulary, 0, cls._built_on)
-        return Prototype(original if SavedState(original, vocabulary.tokenizer).is_whole else None)
+        return Prototype(original if SavedState(original, [id(vocabulary.tokenizer)]).is_whole else None)
 
     def _fresh(self) -> Any:
         if self.prepared.original is not None and self._built_on == "cpu":

@@ -12,7 +12,7 @@ from typing import Any
 
 import pydantic
 
-from logitsmith.batch.transformers_classes import bounds
+from logitsmith.batch.wrappers.transformers.classes import bounds
 from logitsmith.contracts import Vocabulary
 from logitsmith.contracts.vocabulary import required_tokenizer
 
@@ -41,6 +41,14 @@ class Arguments:
         fields = {name: field for name in free if name not in _SUPPLIED and (field := self._field(free[name]))}
         options = pydantic.ConfigDict(allow_inf_nan=False, protected_namespaces=())
         self.config: type[pydantic.BaseModel] = pydantic.create_model("Config", __config__=options, **fields)
+
+    def check_fixed(self) -> None:
+        """Let the class judge the operator's arguments now, if it needs no others."""
+        if not self._supplied and not any(field.is_required() for field in self.config.model_fields.values()):
+            try:
+                self._cls(**self._fixed)
+            except ValueError as error:
+                raise TypeError(error) from error
 
     def build(self, config: Any, vocabulary: Vocabulary, prompt_length: int, device: Any) -> Any:
         """An instance of the class."""

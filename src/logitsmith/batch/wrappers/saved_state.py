@@ -6,43 +6,33 @@ import copy
 import copyreg
 import io
 import pickle
-import threading
-import types
-import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from logitsmith.batch.tables import ATOMS, CONTAINERS, MIN_LENGTH, is_table, items_of
+from logitsmith.batch.wrappers.tables import ATOMS, CONTAINERS, is_array, is_code_or_handle, is_heavy, items_of
 
+_SHORT = 32  # a shorter container is quicker to pickle than to look through
 _FEW = 1000  # the most items in which to look for token ids
-_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
-_SHARED = (*_CODE, io.IOBase, weakref.ref, type(threading.Lock()), type(threading.RLock()))
-
-
-def is_heavy(value: Any) -> bool:
-    """Whether it is a tokenizer or a model, which sequences share."""
-    return hasattr(value, "get_vocab") or hasattr(value, "state_dict")
 
 
 class SavedState:
     """The object's structure as a pickle, with arrays, flat containers and whatever is shared kept beside it.
 
-    A part that equals the one in `earlier` is not copied again. Without `earlier` the object is taken to be new, and
-    the items of its tables to be constant.
+    `shared` has the ids of objects that are not copied. A part that equals the one in `earlier` is not copied again.
     """
 
-    def __init__(self, root: Any, tokenizer: Any, earlier: SavedState | None = None) -> None:
+    def __init__(self, root: Any, shared: Container[int] = (), earlier: SavedState | None = None) -> None:
         file = io.BytesIO()
-        self.constants: dict[int, Any] = earlier.constants if earlier else {id(tokenizer): tokenizer}
-        pickler = _Pickler(file, root, self.constants, earlier.parts if earlier else None)
+        pickler = _Pickler(file, root, shared, earlier.parts if earlier else [])
         pickler.dump(root)
         self.structure, self._numbers = file.getvalue(), pickler.numbers
         self.parts: list[tuple[Any, bool]] = pickler.parts
-        self.is_whole = pickler.is_whole  # False if it holds something that cannot be copied, such as a native parser
+        # False if it cannot be loaded: it holds a native parser, say, or two views of one array.
+        self.is_whole = pickler.is_whole
 
     def load(self) -> Any:
         """A new object in this state."""
@@ -58,19 +48,17 @@ class SavedState:
         """The integers that it holds, outside long containers and arrays."""
         yield from self._numbers
         for part, _ in self.parts:
-            items = part.reshape(-1).tolist() if _is_array(part) and np.prod(part.shape) <= _FEW else part
+            items = part.reshape(-1).tolist() if _is_dense(part) and np.prod(part.shape) <= _FEW else part
             if isinstance(items, CONTAINERS) and len(items) <= _FEW:
                 yield from (item for item in items_of(items) if type(item) is int)
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(
-        self, file: io.BytesIO, root: Any, constants: dict[int, Any], earlier: list[tuple[Any, bool]] | None
-    ) -> None:
+    def __init__(self, file: io.BytesIO, root: Any, shared: Container[int], earlier: list[tuple[Any, bool]]) -> None:
         super().__init__(file, pickle.DEFAULT_PROTOCOL)
-        self._root, self._constants, self._earlier = root, constants, earlier
+        self._root, self._shared, self._earlier = root, shared, earlier
         self._seen: dict[int, tuple[int, Any]] = {}  # the value is held too, so that its id is not used again
-        self._attributes: set[int] = set()  # the ids of objects' own dicts, which are never tables
+        self._arrays: dict[int, Any] = {}  # by the memory that each is a view of
         self.parts: list[tuple[Any, bool]] = []  # each with whether it is mutable, and so a copy
         self.numbers: list[int] = []
         self.is_whole = True
@@ -86,13 +74,14 @@ class _Pickler(pickle.Pickler):
             self.numbers.append(value)
         if kind in ATOMS:
             return self._add(value, False) if kind in (str, bytes) else None
-        if id(value) in self._constants:
-            return self._add(value, False)
-        if kind in (list, dict) and (len(value) < MIN_LENGTH or id(value) in self._attributes):
+        is_shared = id(value) in self._shared
+        if kind in (list, dict) and len(value) < _SHORT and not is_shared:
             return None
         if id(value) in self._seen:
             return self._seen[id(value)][0]
-        if isinstance(value, _SHARED) or (value is not self._root and is_heavy(value)):
+        if kind not in CONTAINERS and (memory := _memory_of(value)):
+            self.is_whole &= self._arrays.setdefault(memory, value) is value
+        if is_shared or is_code_or_handle(value) or (value is not self._root and is_heavy(value)):
             return self._add(value, False)
         if (part := self._flat_copy(value)) is not None:
             if not isinstance(value, tuple | frozenset):
@@ -105,28 +94,23 @@ class _Pickler(pickle.Pickler):
         except Exception:  # an object may refuse to be pickled in any way
             self.is_whole = False
             return self._add(None, False)
-        if is_global:
-            return self._add(value, False)
-        self._attributes.add(id(getattr(value, "__dict__", None)))
-        return None
+        return self._add(value, False) if is_global else None
 
     def _flat_copy(self, value: Any) -> Any:
         """A copy of an array, or of a container whose items need no copying. Otherwise None."""
-        if not _is_array(value):
-            if not isinstance(value, CONTAINERS) or getattr(value, "__dict__", None):
+        if not isinstance(value, CONTAINERS):
+            if not is_array(value):
                 return None
-            if isinstance(value, list | dict | deque) and len(value) < MIN_LENGTH:
-                return None
-        if self._earlier is not None and len(self.parts) < len(self._earlier):
+        elif getattr(value, "__dict__", None) or (isinstance(value, list | dict | deque) and len(value) < _SHORT):
+            return None
+        if len(self.parts) < len(self._earlier):
             part, is_mutable = self._earlier[len(self.parts)]
             if is_mutable and _equal(part, value):
                 return part
-        if _is_array(value) or ATOMS.issuperset(map(type, items_of(value))):
+        if not isinstance(value, CONTAINERS) or ATOMS.issuperset(map(type, items_of(value))):
             return _copied(value)
-        nested = {id(item): item for item in items_of(value) if type(item) not in ATOMS}
-        if self._earlier is None and is_table(value):
-            self._constants |= nested
-        return _copied(value) if nested.keys() <= self._constants.keys() else None
+        is_flat = all(type(item) in ATOMS or id(item) in self._shared for item in items_of(value))
+        return _copied(value) if is_flat else None
 
     def _add(self, part: Any, is_mutable: bool) -> int:
         self.parts.append((part, is_mutable))
@@ -142,10 +126,17 @@ class _Unpickler(pickle.Unpickler):
         return self._parts[index]
 
 
-def _is_array(value: Any) -> bool:
+def _is_dense(value: Any) -> bool:
     import torch
 
-    return isinstance(value, torch.Tensor | np.ndarray)
+    return isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and value.layout == torch.strided)
+
+
+def _memory_of(value: Any) -> int:
+    """The same number for all views of one array, and 0 for anything else."""
+    if isinstance(value, np.ndarray):
+        return id(value if value.base is None else value.base)
+    return value.untyped_storage().data_ptr() if _is_dense(value) else 0
 
 
 def _copied(part: Any) -> Any:
@@ -157,13 +148,16 @@ def _copied(part: Any) -> Any:
 def _equal(ours: Any, theirs: Any) -> bool:
     if ours is theirs or type(ours) is not type(theirs):
         return ours is theirs
-    if not _is_array(ours):
+    if not is_array(ours):
         with suppress(ValueError, RuntimeError):  # a container of arrays that are not the same objects
             if isinstance(ours, dict):  # faster than looking up every key, and order counts
                 return [*ours] == [*theirs] and [*ours.values()] == [*theirs.values()]
             return bool(ours == theirs)
         return False
-    if any(getattr(ours, name, None) != getattr(theirs, name, None) for name in ("shape", "dtype", "device")):
+    if any(getattr(ours, name, None) != getattr(theirs, name, None) for name in ("shape", "dtype", "device", "layout")):
         return False
+    if not _is_dense(ours):
+        ours, theirs = ours.to_sparse_coo().coalesce(), theirs.to_sparse_coo().coalesce()
+        return _equal(ours.indices(), theirs.indices()) and _equal(ours.values(), theirs.values())
     same = ours == theirs
     return bool(same.all() or (same | ((ours != ours) & (theirs != theirs))).all())  # NaN equals NaN here

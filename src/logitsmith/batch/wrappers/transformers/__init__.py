@@ -1,0 +1,1 @@
+"""`from_transformers`, and what it knows of transformers' own classes."""

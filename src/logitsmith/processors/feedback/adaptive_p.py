@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from logitsmith.contracts import DenseProcessor, DenseRow, DrawnToken, History
+from logitsmith.kernels.survivors import survivors
 from logitsmith.params import SamplingParams
 from logitsmith.processors.field_processor import FieldProcessor
 
@@ -28,8 +29,9 @@ class AdaptiveP(FieldProcessor, DenseProcessor):
     def apply(cls, logits: torch.Tensor, rows: Sequence[DenseRow]) -> None:
         for row, (_, history) in zip(logits, rows, strict=True):
             aim = min(max(2 * history.params.adaptive_target - _average(history), 0.0), 1.0)
-            distance = row.softmax(0).sub_(aim).abs_().div_(_WIDTH)
-            row.copy_(_PEAK_LOGIT - _SHARPNESS * distance.square() / (1 + distance))  # a masked token stays masked
+            left = survivors(row)
+            distance = row[left].softmax(0).sub_(aim).abs_().div_(_WIDTH)
+            row[left] = _PEAK_LOGIT - _SHARPNESS * distance.square() / (1 + distance)  # a masked token stays masked
 
     def observe_token(self, history: History, token: DrawnToken) -> None:
         assert token.logprob_before_apply is not None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from logitsmith.contracts import DenseProcessor, DenseRow, DrawnToken, Edits, History
+from logitsmith.kernels.survivors import survivors
 from logitsmith.params import SamplingParams
 from logitsmith.processors.field_processor import FieldProcessor
 
@@ -45,8 +46,9 @@ class LateMirostat(_Mirostat, DenseProcessor):
     @classmethod
     def apply(cls, logits: torch.Tensor, rows: Sequence[DenseRow]) -> None:
         for row, (processor, history) in zip(logits, rows, strict=True):
-            is_unlikely = row.softmax(0) < processor.least_probability(history)
-            row.masked_fill_(is_unlikely & (row < row.max()), -math.inf)
+            values = row[left := survivors(row)]
+            is_unlikely = values.softmax(0) < processor.least_probability(history)
+            row[left] = values.masked_fill(is_unlikely & (values < values.max()), -math.inf)
 
 
 class Mirostat(_Mirostat):

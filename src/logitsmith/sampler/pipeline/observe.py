@@ -10,6 +10,7 @@ from logitsmith.contracts.drawn_token import answer_of
 from logitsmith.kernels.backend import Backend, Outcome, Rows
 from logitsmith.kernels.layout import NONE, Value
 from logitsmith.kernels.state import State
+from logitsmith.kernels.survivors import survivors
 from logitsmith.params import SamplingParams
 from logitsmith.sampler.admission.plan import make_plan
 from logitsmith.sampler.failures import RowFailure
@@ -80,7 +81,7 @@ def _observe(inputs: StepInputs, row: int, token_id: int, sampled: float, raw: _
     for instance in sequence.observers:
         token = DrawnToken(token_id, sampled, notes.get(instance.name))
         if (given := inputs.dense_inputs.get((row, instance.name))) is not None:
-            token.logprob_before_apply = float(given.log_softmax(0)[token_id])
+            token.logprob_before_apply = _logprob(given, token_id)
         if raw and instance.cls.observes_raw:
             _describe(token, raw, instance)
         instance.observe(token, notes)
@@ -90,6 +91,12 @@ def _observe(inputs: StepInputs, row: int, token_id: int, sampled: float, raw: _
         if reason and not stop and position + 1 >= sequence.params.min_tokens:
             stop = instance.name, reason
     return Observation(position, token_id, records, stop)
+
+
+def _logprob(row: torch.Tensor, token_id: int) -> float:
+    """Relative to the largest logit, since beside a large one a float32 sum would lose the small terms."""
+    values = row[survivors(row)]
+    return float(row[token_id] - values.max() + values.log_softmax(0).max())
 
 
 def _describe(token: DrawnToken, raw: _RawValues, instance: ProcessorInstance) -> None:

@@ -17,7 +17,7 @@ from logitsmith.batch.vllm_types import V1_MODULE
 from logitsmith.testing import check_processor
 from tests import manual
 from tests.plugins.aliasing import SPECIMENS, aliased
-from tests.plugins.parts import FALLING, GREEDY, drawn_from, loaded, softmax, tokens
+from tests.plugins.parts import FALLING, GREEDY, asking, drawn_from, loaded, softmax, tokens
 from tests_hosts import old_plug_ins, releases
 
 ELSEWHERE = {"NGramPerReqLogitsProcessor": "vllm.model_executor.models.deepseek_ocr"}
@@ -32,10 +32,6 @@ def row(name, text):
         return test
 
     return register
-
-
-def asking(**extra_args):
-    return GREEDY.replace(extra_args=extra_args)
 
 
 def on_raw_logits(processor):

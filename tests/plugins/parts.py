@@ -53,3 +53,7 @@ def forget_modules_in(folder):
     for name, module in list(sys.modules.items()):
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(folder)):
             del sys.modules[name]
+
+
+def asking(**extra_args):
+    return GREEDY.replace(extra_args=extra_args)

@@ -22,7 +22,7 @@ from logitsmith.registry.loading import load
 from logitsmith.testing import check_processor
 from tests.engine.tiny import make_tokenizer
 from tests.plugins.aliasing import aliased
-from tests.plugins.parts import GREEDY, drawn_from, loaded, softmax, tokens
+from tests.plugins.parts import GREEDY, asking, drawn_from, loaded, softmax, tokens
 
 FOLDER = os.environ.get("VLLM_CLASSES")
 NGRAMS = "mineru_no_repeat_ngram.py:VllmV1NoRepeatNGramLogitsProcessor"
@@ -45,10 +45,6 @@ def loguru(monkeypatch):
 
 def public(name):
     return load(f"{FOLDER}/{name}")
-
-
-def asking(**extra_args):
-    return GREEDY.replace(extra_args=extra_args)
 
 
 def outputs(processor, params, steps, tokenizer, preempt_at=None):

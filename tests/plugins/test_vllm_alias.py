@@ -17,7 +17,7 @@ from logitsmith.registry.loading import load
 from tests import manual
 from tests.engine import tiny
 from tests.plugins.aliasing import SPECIMENS, without_vllm
-from tests.plugins.parts import GREEDY, loaded, tokens
+from tests.plugins.parts import GREEDY, asking, loaded, tokens
 
 SAY, SAY_BY_NAME, COUNT_UP = (f"{SPECIMENS}:{name}" for name in ("Say", "SayByName", "CountUp"))
 
@@ -52,10 +52,6 @@ def installed_vllm(no_vllm, folder, monkeypatch):
         monkeypatch.syspath_prepend(folder)
 
     return lay_out
-
-
-def asking(**extra_args):
-    return GREEDY.replace(extra_args=extra_args)
 
 
 def starting_with(read):

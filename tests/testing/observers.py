@@ -5,7 +5,7 @@ from collections import defaultdict
 import pydantic
 
 from logitsmith import Processor
-from tests.testing.specimens import Cycle
+from tests.testing.specimens import Cycle, KeepsReplacedState
 
 LOGS = defaultdict(list)
 
@@ -25,10 +25,8 @@ class Logger(Cycle):
         return logits
 
 
-class KeepsTheOldName(Logger):
-    def add(self, row, target, output):
-        if target is not None:
-            self.rows[row] = (target, output)
+class KeepsTheOldName(Logger, KeepsReplacedState):
+    pass
 
 
 class LogsWhenItLeaves(Logger):

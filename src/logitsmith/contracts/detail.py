@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 LOGPROB_BYTES = 12  # of one entry in a packed `top`: a float64 and an int32
+IMPOSSIBLE = -9999.0  # for a logprob of minus infinity, which JSON lacks; it is OpenAI's stand-in
 
 
 @dataclass(frozen=True, slots=True)

@@ -87,3 +87,11 @@ class History:
         `position` is by default that of the next token. Name an earlier one to make a choice that lasts, with no state.
         """
         return self._draw(len(self.output_ids) if position is None else operator.index(position))
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens two lists, or two arrays, share from their start."""
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    return int(np.argmax(np.asarray(first[:length]) != np.asarray(second[:length])))

@@ -1,4 +1,4 @@
-"""Checks and comparisons of the token ids and logits that callers pass in."""
+"""Checks of the token ids and logits that callers pass in."""
 
 from array import array
 from collections.abc import Sized
@@ -44,13 +44,6 @@ def token_list(given: Any, vocab_size: int) -> list[int]:
     """One token id or several, as a list."""
     given = given.tolist() if hasattr(given, "tolist") else given
     return token_array(given if isinstance(given, Sized) else [given], vocab_size, "token_ids").tolist()
-
-
-def common_length(first: "array[int]", second: "array[int]") -> int:
-    length = min(len(first), len(second))
-    if first[:length] == second[:length]:
-        return length
-    return int(np.argmax(np.asarray(first[:length]) != np.asarray(second[:length])))
 
 
 def checked_logits(logits: torch.Tensor, shape: tuple[int, int], device_type: str) -> torch.Tensor:

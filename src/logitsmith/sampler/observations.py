@@ -4,8 +4,8 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from logitsmith.contracts.history import common_length
 from logitsmith.contracts.records import RecordStore
-from logitsmith.sampler.arguments import common_length
 
 
 class Observation(NamedTuple):

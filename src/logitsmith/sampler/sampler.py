@@ -14,6 +14,7 @@ import torch
 
 from logitsmith.contracts import Processor, TokenDetail, Vocabulary
 from logitsmith.contracts.detail import packed_top
+from logitsmith.contracts.history import common_length
 from logitsmith.contracts.vocabulary import known_tokens
 from logitsmith.kernels import bitmask
 from logitsmith.kernels.backend import DTYPES
@@ -25,7 +26,7 @@ from logitsmith.params import SamplingParams
 from logitsmith.params.errors import brief
 from logitsmith.registry.registry import Registry
 from logitsmith.sampler.admission.admission import Admission
-from logitsmith.sampler.arguments import checked_logits, common_length, token_array, token_list
+from logitsmith.sampler.arguments import checked_logits, token_array, token_list
 from logitsmith.sampler.observations import SavedObservations
 from logitsmith.sampler.observers.telemetry import TelemetryObserver
 from logitsmith.sampler.pipeline.commit import UndoOnInterrupt, commit_lists

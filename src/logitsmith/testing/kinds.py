@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from logitsmith.batch import BatchProcessor, from_callable, from_transformers
-from logitsmith.batch.wrappers.transformers.classes import is_from_transformers
+from logitsmith.batch.wrappers.transformers.classes import defines_call, is_from_transformers
 from logitsmith.contracts import Processor
 from logitsmith.processors import BUILT_INS
 from logitsmith.registry import loading
@@ -36,7 +36,7 @@ def _needs_wrapping(found: Any) -> bool:
     kind = found if isinstance(found, type) else type(found)
     if issubclass(kind, Processor | BatchProcessor) or hasattr(kind, "update_state"):
         return False
-    return any("__call__" in vars(base) for base in kind.__mro__)
+    return defines_call(found) is not None
 
 
 def _wrapped(found: Any) -> Any:

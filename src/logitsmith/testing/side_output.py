@@ -54,7 +54,7 @@ def _loaded(reader: Reader | str) -> Reader:
     try:
         found: Reader = loading.find(reader) if isinstance(reader, str) else reader
     except (Exception, SystemExit) as error:
-        raise ValueError(f"cannot load {reader!r}, as module:function: {type(error).__name__}: {error}") from error
+        raise loading.load_error(f"{reader!r}, as module:function", error) from error
     if not callable(found):
         raise ValueError("the side output's reader must be a function of a request's name")
     return found

@@ -98,19 +98,22 @@ class _Pickler(pickle.Pickler):
 
     def _flat_copy(self, value: Any) -> Any:
         """A copy of an array, or of a container whose items need no copying. Otherwise None."""
-        if not isinstance(value, CONTAINERS):
-            if not is_array(value):
-                return None
-        elif getattr(value, "__dict__", None) or (isinstance(value, list | dict | deque) and len(value) < _SHORT):
+        is_container = isinstance(value, CONTAINERS)
+        if not is_container and not is_array(value):
+            return None
+        is_short = isinstance(value, list | dict | deque) and len(value) < _SHORT
+        if is_container and (is_short or getattr(value, "__dict__", None)):
             return None
         if len(self.parts) < len(self._earlier):
             part, is_mutable = self._earlier[len(self.parts)]
             if is_mutable and _equal(part, value):
                 return part
-        if not isinstance(value, CONTAINERS) or ATOMS.issuperset(map(type, items_of(value))):
-            return _copied(value)
-        is_flat = all(type(item) in ATOMS or id(item) in self._shared for item in items_of(value))
-        return _copied(value) if is_flat else None
+        return _copied(value) if not is_container or self._is_flat(value) else None
+
+    def _is_flat(self, container: Any) -> bool:
+        if ATOMS.issuperset(map(type, items_of(container))):  # the usual case, with no Python for each item
+            return True
+        return all(type(item) in ATOMS or id(item) in self._shared for item in items_of(container))
 
     def _add(self, part: Any, is_mutable: bool) -> int:
         self.parts.append((part, is_mutable))

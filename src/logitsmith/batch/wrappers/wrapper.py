@@ -14,6 +14,7 @@ from logitsmith.batch.wrappers.saved_state import SavedState
 from logitsmith.batch.wrappers.stand_ins import StandIns
 from logitsmith.batch.wrappers.tables import Tables, is_heavy
 from logitsmith.contracts import DenseProcessor, DenseRow
+from logitsmith.contracts.history import common_length
 
 if TYPE_CHECKING:
     import torch
@@ -89,26 +90,31 @@ class Wrapper(DenseProcessor):
             self._save_first_state()
         # The state before position p has seen only the first p - 1 tokens. So accepted drafts find theirs still here.
         position, expected = len(output), self._position
-        last = min(_common_length(self._output, output) + 1, position)
+        last = min(common_length(self._output, output) + 1, position)
         self._position = None
         self._saved = {at: state for at, state in self._saved.items() if not at or last - _UNDO_DEPTH <= at <= last}
         self._output = output
         if expected == last == position:
             return self._saved[position]
         start = max(at for at, state in self._saved.items() if not at or state.is_whole)
-        rebuilt = None
-        if not self._tables.have_changed():
-            rebuilt = self._load(start) if start == position else self._replay(start, output, logits)
-        if (rebuilt is None or start < position) and self._tables.have_changed():  # so every saved state is spoilt
-            self.prepared.changes_its_tables = True
-            self._start()
-            return self._go_to(output, logits)
+        if self._tables.have_changed():
+            return self._start_without_tables(output, logits)
+        if start == position:
+            self._object = self._load(start)
+            return self._saved[position]
+        rebuilt = self._replay(start, output, logits)
+        if self._tables.have_changed():
+            return self._start_without_tables(output, logits)
         if rebuilt is None:
             raise RuntimeError(_CANNOT_REPLAY)
-        self._object = rebuilt
-        if start < position:
-            self._saved[position] = self._save(rebuilt)
+        self._object, self._saved[position] = rebuilt, self._save(rebuilt)
         return self._saved[position]
+
+    def _start_without_tables(self, output: list[int], logits: torch.Tensor) -> SavedState:
+        """Every saved state shares the tables, so a change in one has spoilt them all."""
+        self.prepared.changes_its_tables = True
+        self._start()
+        return self._go_to(output, logits)
 
     def _save_first_state(self) -> None:
         self._tables = Tables() if self.prepared.changes_its_tables else Tables(self._object)
@@ -145,10 +151,3 @@ def _sentinels_of(target: Any) -> list[Any]:
     """The plain objects among its module's globals. Code may compare one by identity, which a copy would lose."""
     module = vars(sys.modules.get(type(target).__module__, sys))
     return [value for value in module.values() if type(value).__hash__ is _BY_IDENTITY and not callable(value)]
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    shorter = min(len(first), len(second))
-    if first[:shorter] == second[:shorter]:
-        return shorter
-    return next(index for index in range(shorter) if first[index] != second[index])

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from logitsmith.batch import alias_vllm
 from logitsmith.contracts.processor import overrides
 from logitsmith.hosts.common.handover import PENALTIES
 from logitsmith.hosts.vllm import config, v1_plug_ins
@@ -47,7 +48,7 @@ class Translator:
         self._vocab_size = vllm_config and vllm_config.model_config.get_vocab_size()
         self._obstacle_to_telemetry = vllm_config and config.obstacle_to_telemetry(vllm_config)
         if settings.alias_v1:
-            v1_plug_ins.install_alias()
+            alias_vllm()
         # Each of the operator's processors, with its class if it is a plug-in written for vLLM's V1 interface.
         self.entries = [(entry, v1_plug_ins.load_plug_in(entry)) for entry in settings.processors]
         self.plug_ins = [plug_in for _, plug_in in self.entries if plug_in]

@@ -8,7 +8,7 @@ import pydantic
 import torch
 
 from logitsmith import batch
-from logitsmith.batch.alias.install import alias_vllm, is_standing_in
+from logitsmith.batch.alias.install import is_standing_in
 from logitsmith.batch.vllm_types import V1_MODULE as V1_MODULE
 from logitsmith.batch.vllm_types import vllm_update
 from logitsmith.params import SamplingParams
@@ -34,11 +34,6 @@ def optional_module(name: str) -> ModuleType | None:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
         return None
-
-
-def install_alias() -> None:
-    """Stand in for the V1 module and its submodules, if this vLLM lacks them."""
-    alias_vllm()
 
 
 def load_plug_in(entry: Any) -> type | None:

@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 
 from logitsmith.contracts import DrawnToken, History
+from logitsmith.contracts.detail import IMPOSSIBLE
 from logitsmith.params import SamplingParams
 from logitsmith.params.controls import ConfidenceWindow
 from logitsmith.processors.field_processor import FieldProcessor
-
-_IMPOSSIBLE = -9999.0  # the logprob of a token with no mass, as in OpenAI's replies
 
 
 class ConfidenceStop(FieldProcessor):
@@ -27,8 +26,8 @@ class ConfidenceStop(FieldProcessor):
 
     def observe_token(self, history: History, token: DrawnToken) -> None:
         assert token.top is not None
-        possible = [logprob for logprob in token.top.values() if logprob > _IMPOSSIBLE]
-        confidence = -(sum(possible) + _IMPOSSIBLE * (self.observed_top - len(possible))) / self.observed_top
+        possible = [logprob for logprob in token.top.values() if logprob > IMPOSSIBLE]
+        confidence = -(sum(possible) + IMPOSSIBLE * (self.observed_top - len(possible))) / self.observed_top
         token.keep(confidence)
         if (start := len(history.output_ids) + 1 - self.config.window) >= 0:
             earlier = np.asarray(history.records, float)[start:].sum()  # NaN if a record is missing

@@ -50,26 +50,25 @@ def run_with_drafts(
             first.edits |= inputs.edits
             if layout.has_work_after_draw:
                 first.sampling_masks = {**first.sampling_masks, **inputs.sampling_masks}
-                first.observed = {**first.observed, **_after_matches(first, inputs, drafts, depth)}
                 for row, observation in inputs.observed.items():
                     if row - 1 in observed:
                         observed[row] = observation._replace(draft=drafts[owners[row]][depth - 1])
         for sequence, length in lengths.items():
             sequence.rewind_to(length)  # this also revives a sequence that failed at one of its drafts
+    first.observed = _after_matches(observed)
     for row, observation in sorted(observed.items()):
         if observations := owners[row].observations:
             observations.drawn[int(depth_of[row]) :] = [observation]
     return first, arrays
 
 
-def _after_matches(earlier: StepInputs, inputs: StepInputs, drafts: Drafts, depth: int) -> dict[int, Observation]:
-    """This depth's observations, for the requests whose every draft so far was the token drawn."""
-    owners, before = inputs.layout.owners, earlier.observed
-    return {
-        row: observation
-        for row, observation in inputs.observed.items()
-        if row - 1 in before and before[row - 1].token == drafts[owners[row]][depth - 1]
-    }
+def _after_matches(observed: dict[int, Observation]) -> dict[int, Observation]:
+    """The observations of the rows before which every draft was the token drawn."""
+    matched: dict[int, Observation] = {}
+    for row, observation in sorted(observed.items()):
+        if observation.draft is None or (row - 1 in matched and matched[row - 1].token == observation.draft):
+            matched[row] = observation
+    return matched
 
 
 def _inputs_for(layout: RowLayout, taking_part: NDArray[np.bool_]) -> StepInputs:

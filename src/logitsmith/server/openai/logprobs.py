@@ -9,9 +9,7 @@ from itertools import islice
 from typing import Any
 
 from logitsmith.contracts import TokenDetail
-from logitsmith.contracts.detail import peek_top
-
-IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is OpenAI's stand-in
+from logitsmith.contracts.detail import IMPOSSIBLE, peek_top
 
 
 class Logprobs:

@@ -79,12 +79,12 @@ def bounds(target: Any) -> dict[str, dict[str, int]]:
 
 
 def takes_any_shape(target: Any) -> bool:
-    return _own_name(_caller(target)) in _ANY_SHAPE
+    return _own_name(defines_call(target)) in _ANY_SHAPE
 
 
 def has_own_call(target: Any) -> bool:
     """Whether its `__call__` is transformers' code, and not a subclass's or that of a list of any processors."""
-    return _own_name(_caller(target)) not in (None, "LogitsProcessorList")
+    return _own_name(defines_call(target)) not in (None, "LogitsProcessorList")
 
 
 def is_stateless(target: Any) -> bool:
@@ -103,12 +103,13 @@ def _class_of(target: Any) -> type:
     return target if isinstance(target, type) else type(target)
 
 
-def _caller(target: Any) -> type:
-    return next(base for base in _class_of(target).__mro__ if "__call__" in vars(base))
+def defines_call(target: Any) -> type | None:
+    """The class that gives it, or its instances, their `__call__`."""
+    return next((base for base in _class_of(target).__mro__ if "__call__" in vars(base)), None)
 
 
-def _own_name(cls: type) -> str | None:
-    return cls.__name__ if cls.__module__.startswith("transformers.") else None
+def _own_name(cls: type | None) -> str | None:
+    return cls.__name__ if cls and cls.__module__.startswith("transformers.") else None
 
 
 def _lineage(target: Any) -> set[str | None]:

@@ -70,7 +70,7 @@ def _check(make: Any, fixed: Mapping[str, Any]) -> None:
 
 def _check_signature(make: Any) -> None:
     is_class = isinstance(make, type)
-    if not any("__call__" in vars(base) for base in (make if is_class else type(make)).__mro__):
+    if not known.defines_call(make):
         raise TypeError("it must be a LogitsProcessor, or a class of them")
     signature = inspect.signature(make.__call__ if is_class else make)
     try:

@@ -5,7 +5,15 @@ from vllm.exceptions import VLLMValidationError
 
 from logitsmith import LLM
 from tests.hosts.parts import EOS, byte_tokenizer, obeys_checksum
-from tests.hosts.request_table import REFUSED_IN_VLLM, REQUESTS, by_name, ours, outcome_in_vllm, outcomes_in_llm
+from tests.hosts.request_table import (
+    REFUSED_IN_VLLM,
+    REQUESTS,
+    SEEDED_CONTROLS,
+    by_name,
+    ours,
+    outcome_in_vllm,
+    outcomes_in_llm,
+)
 from tests_hosts import expected
 from tests_hosts.expected import PROMPTS, check_log, logged
 
@@ -42,6 +50,13 @@ class BothRoutes:
             compare([each for each in REQUESTS if each not in alone])
         for request in alone:
             compare([request._replace(prompt=request.prompt[:8])])
+
+    @pytest.mark.parametrize("each", SEEDED_CONTROLS, ids=lambda each: each.name)
+    def test_a_control_gives_the_same_tokens_when_its_own_request_is_preempted(self, engine, each):
+        prompts = [each.prompt[-8:]]  # never read in chunks, of which the V1 runner's own sampler dies with a seed
+        unbroken = engine.tokens(prompts, each.vllm_fields)
+        with engine.preempting_after(2):
+            assert engine.tokens(prompts, each.vllm_fields) == unbroken
 
     def test_a_fault_ends_only_its_request(self, engine, log):
         failing = GREEDY | {"extra_args": {"fail_at": {"position": 2}}, "max_tokens": 4}

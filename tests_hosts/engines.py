@@ -48,6 +48,21 @@ class Engine:
             yield
         assert preempt.called
 
+    @contextlib.contextmanager
+    def preempting_after(self, length):
+        """Preempts the one running request once it has this many tokens, and fails if it never has."""
+        scheduler, lengths = self.llm.llm_engine.engine_core.engine_core.scheduler, []
+        stock = scheduler.schedule
+
+        def schedule(*arguments, **options):
+            if not lengths and scheduler.running and scheduler.running[0].num_output_tokens == length:
+                lengths.append(length)
+                scheduler.reset_prefix_cache(reset_running_requests=True)
+            return stock(*arguments, **options)
+
+        with mock.patch.object(scheduler, "schedule", schedule), self.preempting():
+            yield
+
 
 @contextlib.contextmanager
 def running(model, route, settings, *, is_async=False, **options):

@@ -155,6 +155,11 @@ REQUESTS = [
     ),
 ]
 
+_NEED_RECORDS_OR_SETTINGS = {"mirostat", "adaptive_target", "confidence_stop", "repetition_detection", "after_thinking"}
+SEEDED_CONTROLS = [
+    each for each in REQUESTS if "seed" in each.fields and _NEED_RECORDS_OR_SETTINGS & each.fields.keys()
+]
+
 # vLLM's fields of requests that its front end must refuse on either route, each with a part of the message.
 REFUSED_IN_VLLM = [
     (ours(top_n_sigma=-1), "top_n_sigma: must be greater"),

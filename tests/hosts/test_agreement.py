@@ -21,6 +21,7 @@ from tests.hosts.request_table import (
     LENGTH,
     LONG,
     REQUESTS,
+    SEEDED_CONTROLS,
     Outcome,
     Request,
     by_name,
@@ -162,6 +163,19 @@ def test_every_host_agrees_with_llm(host, reference):
     outcomes = by_name(REQUESTS, HOSTS[host](REQUESTS))
     assert len(outcomes) >= len(REQUESTS) // 3
     assert outcomes == {name: reference[name] for name in outcomes}
+
+
+def test_a_control_gives_the_same_tokens_in_llm_when_its_own_request_is_preempted(tmp_path):
+    MODEL.save_pretrained(tmp_path)
+    TOKENIZER.save_pretrained(tmp_path)
+    llm = LLM(tmp_path, kv_cache_tokens=64)  # two long prompts, of which the later gives way after a few tokens
+    earlier = Request("earlier", LONG[0], {"temperature": 0, "ignore_eos": True})
+    for each in SEEDED_CONTROLS:
+        deltas = list(llm.stream([earlier.prompt, each.prompt], [earlier.params, each.params]))
+        turns = "".join(str(delta.request_id) for delta in deltas)
+        assert "1001" in turns, f"{each.name} never missed a step"
+        tokens = [token for delta in deltas if delta.request_id == 1 for token in delta.token_ids]
+        assert tokens == outcomes_in_llm(llm, [each])[0].token_ids, each.name
 
 
 def twins_after_preemption(host, **fields):

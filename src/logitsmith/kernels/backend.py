@@ -30,13 +30,33 @@ class Rows:
     edit_tokens: NDArray[np.int32] | None = None  # in any order, and may repeat within a row
     edit_values: NDArray[np.float32] | None = None  # added after the penalties; minus infinity bans
     masks: NDArray[np.int32] | None = None  # [masks, words]; a row's mask is intersected with its slot's
-    processed: torch.Tensor | None = None  # contiguous float32 [sources, vocab]; never NaN or plus infinity
+    processed: torch.Tensor | None = None  # contiguous float32 [sources, vocab]; never NaN or plus infinity, unless...
+    # ...the CPU kernel is given these [sources, words] masks. It then applies them first, and checks what is left.
+    processed_masks: NDArray[np.int32] | None = None
 
     def with_extras(self) -> NDArray[np.void]:
         if self.extras is None:
             self.extras = np.zeros(len(self.slots), EXTRA)
             self.extras["mask"] = NONE
         return self.extras
+
+    def resume(
+        self,
+        rows: list[int],
+        stage: Stage,
+        processed: torch.Tensor,
+        masks: NDArray[np.int32] | None,
+        sources: list[int],
+    ) -> None:
+        """Have `rows` go on from `stage`, with the logits that the rows `sources` of `processed` hold."""
+        extras, index, first = self.with_extras(), np.array(rows, np.int64), 0
+        extras["stage"][index] = Stage.RAW
+        if self.processed is not None and extras["stage"].any():  # other rows still need the earlier tensor
+            first, processed = len(self.processed), torch.cat([self.processed, processed])
+            if masks is not None and self.processed_masks is not None:
+                masks = np.concatenate([self.processed_masks, masks])
+        self.processed, self.processed_masks = processed, masks
+        extras["stage"][index], extras["source"][index] = stage, np.add(sources, first)
 
 
 class Outcome(NamedTuple):

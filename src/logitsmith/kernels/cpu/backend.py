@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from logitsmith.kernels import bitmask
 from logitsmith.kernels.backend import DTYPES, Outcome, Rows
 from logitsmith.kernels.cpu import threads
+from logitsmith.kernels.cpu.buffers import Buffers
 from logitsmith.kernels.cpu.job import SAMPLE
 from logitsmith.kernels.layout import Stage, Status, Value
 from logitsmith.kernels.state import State
@@ -29,6 +31,7 @@ class CpuBackend:
         self._workspace_fields = (0, 0)
         self._tables: tuple[Any, Any, Any] = (None, None, None)
         self._table_fields = (0, 0, 0)
+        self._buffers = Buffers()
 
     def sample(self, logits: torch.Tensor, state: State, rows: Rows) -> Outcome:
         count, top = len(rows.slots), max(rows.top, 0)
@@ -36,20 +39,27 @@ class CpuBackend:
         values = np.empty((count, _VALUES))
         top_tokens, top_logprobs = _top_arrays(count, top) if top else _no_top_arrays(count)
         tops = (_address(top_tokens), _address(top_logprobs)) if top else (0, 0)
-        results = (_address(status), _address(tokens), _address(values), top, *tops, 0, 0)
+        results = (_address(status), _address(tokens), _address(values), top, *tops, 0, 0, 0)
         self._launch(logits, state, rows, count, SAMPLE, results)
         return Outcome(tokens, status, values, top_tokens, top_logprobs)
 
     def export(
         self, logits: torch.Tensor, state: State, rows: Rows, which: NDArray[np.int64], stage: Stage
     ) -> tuple[torch.Tensor, NDArray[np.int64]]:
+        return self.export_with_masks(logits, state, rows, which, stage)[:2]
+
+    def export_with_masks(
+        self, logits: torch.Tensor, state: State, rows: Rows, which: NDArray[np.int64], stage: Stage
+    ) -> tuple[torch.Tensor, NDArray[np.int64], NDArray[np.int32]]:
+        """As `export`, and a bit mask of the tokens left in each row that is OK, for `Rows.processed_masks`."""
         which, status = np.array(which, np.int64), np.empty(len(which), np.int64)
-        # NumPy asks for huge pages, and torch does not: faulting in small ones takes longer than filling them.
-        exported = np.empty((len(which), state.vocab_size), np.float32)
-        results = (_address(status), 0, 0, 0, 0, 0, _address(which), _address(exported))
+        exported = self._buffers.take(len(which), state.vocab_size)
+        masks = np.empty((len(which), bitmask.words(state.vocab_size)), np.int32)
+        results = (_address(status), 0, 0, 0, 0, 0, _address(which), _address(exported), _address(masks))
         self._launch(logits, state, rows, len(which), stage, results)
-        exported[status != Status.OK] = 0 if stage == Stage.FINAL else -math.inf
-        return torch.from_numpy(exported), status
+        if status.any():  # Status.OK is 0
+            exported[status != Status.OK] = 0 if stage == Stage.FINAL else -math.inf
+        return torch.from_numpy(exported), status, masks
 
     def _launch(
         self, logits: torch.Tensor, state: State, rows: Rows, count: int, stage: int, results: tuple[int, ...]
@@ -103,12 +113,14 @@ def _no_top_arrays(count: int) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
 
 def _row_fields(rows: Rows) -> tuple[int, ...]:
     if rows.extras is None:
-        return _address(rows.slots), 0, 0, 0, 0, 0
+        return _address(rows.slots), 0, 0, 0, 0, 0, 0
     arrays = (rows.slots, rows.extras.view(np.int64), rows.edit_tokens, rows.edit_values, rows.masks)
     processed = 0 if rows.processed is None else rows.processed.data_ptr()
-    return *(0 if values is None else _address(values) for values in arrays), processed
+    return *map(_address, arrays), processed, _address(rows.processed_masks)
 
 
-def _address(values: NDArray[Any]) -> int:
+def _address(values: NDArray[Any] | None) -> int:
     """Three times as fast as `values.ctypes.data`."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(values)) if values.size else 0  # type: ignore[arg-type]
+    if values is None or not values.size:
+        return 0
+    return ctypes.addressof(ctypes.c_char.from_buffer(values))  # type: ignore[arg-type]

@@ -6,9 +6,9 @@ import numpy as np
 
 from logitsmith.kernels.cpu.compiler import inlined, kernel
 from logitsmith.kernels.cpu.memory import Floats, Slot
-from logitsmith.kernels.cpu.row import BLOCK, Row, read
+from logitsmith.kernels.cpu.row import BLOCK, Row, peak_of, read
 from logitsmith.kernels.cpu.vector import LANES, load, store
-from logitsmith.kernels.cpu.weights import exp2, exponents, total_weight
+from logitsmith.kernels.cpu.weights import exp2, exponents, weight_bounds
 from logitsmith.kernels.rng import GOLDEN, MIX_1, MIX_2
 
 _GOLDEN, _MIX_1, _MIX_2 = (np.uint64(constant) for constant in (GOLDEN, MIX_1, MIX_2))
@@ -49,10 +49,17 @@ def _pick(weights: Floats, first: int, count: int, share: float) -> tuple[int, f
 
 @kernel
 def draw(row: Row, scale: float, chance: float) -> int:
-    total_weight(row, scale)
-    group, share = _pick(row.keys, 0, (row.blocks + LANES - 1) // LANES, chance)
-    block, share = _pick(row.masses, group * LANES, LANES, share)
-    values = read(row, block)
-    for index in range(0, BLOCK, LANES):
-        store(row.weights, index, exp2(exponents(load(values, index), row.maxima[block], scale)))
-    return block * BLOCK + _pick(row.weights, 0, BLOCK, share)[0]
+    attempt = 0
+    while True:
+        _, doubt = weight_bounds(row, scale, attempt)
+        group, share = _pick(row.keys, 0, (row.blocks + LANES - 1) // LANES, chance)
+        block, share = _pick(row.masses, group * LANES, LANES, share)
+        values = read(row, block)
+        for index in range(0, BLOCK, LANES):
+            store(row.weights, index, exp2(exponents(load(values, index), row.maxima[block], scale)))
+        index, share = _pick(row.weights, 0, BLOCK, share)
+        # Wherever the weight in doubt lies, it moves the point drawn by no more than itself, relative to this token.
+        weight = 2.0 ** ((np.float64(values[index]) - peak_of(row)) * scale)
+        if doubt == 0 or doubt < min(share, 1 - share) * weight:
+            return block * BLOCK + index
+        attempt += 1

@@ -31,6 +31,7 @@ JOB = np.dtype(
             "edit_values",
             "masks",
             "processed",
+            "processed_masks",
             # results
             "status",
             "tokens",
@@ -40,6 +41,7 @@ JOB = np.dtype(
             "top_logprobs",
             "which",
             "exported",
+            "exported_masks",
         )
     ]
 )

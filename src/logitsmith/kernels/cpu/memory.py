@@ -13,6 +13,8 @@ from logitsmith.kernels.layout import SLOT
 
 intrinsic: Callable[[Callable[..., Any]], Any] = numba.extending.intrinsic
 
+AHEAD = 8192  # bytes to prefetch by; the hardware's own prefetcher stops at each page's end
+
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Doubles = Annotated[Any, types.CPointer(types.float64)]
 Ints = Annotated[Any, types.CPointer(types.int32)]

@@ -13,7 +13,7 @@ from logitsmith.kernels.cpu.job import JOB, SAMPLE
 from logitsmith.kernels.cpu.memory import Slot, doubles, floats, ints, longs, record_reader, take_ticket
 from logitsmith.kernels.cpu.row import FLOAT32, STALE, Row, attach, clone, peak_of, row_at
 from logitsmith.kernels.cpu.truncation import after_invariants, before_invariants, keep_best, reach_of
-from logitsmith.kernels.cpu.weights import UNIT_SCALE, scale_of, scan
+from logitsmith.kernels.cpu.weights import FIRST_DEPTH, LOG2_E, UNIT_SCALE, scale_of, scan
 from logitsmith.kernels.layout import EXTRA, NONE, SLOT, Mode, Stage, Status, Value
 from logitsmith.kernels.rng import DRAW_LANE
 
@@ -27,8 +27,11 @@ def _fixed_temperature(slot: Slot) -> float:
 
 
 @inlined
-def _early_scales(slot: Slot, observes: bool, draws: bool) -> tuple[float, float]:
-    """Which sums over the whole row will be needed, and so are best taken as it streams in. Only speed rests on it."""
+def _early_scales(slot: Slot, observes: bool, draws: bool) -> tuple[float, float, float]:
+    """The arguments of `scan`: the sums that will be needed are best taken as the row streams in.
+
+    Only speed rests on it.
+    """
     mode = slot.logprobs_mode if observes and slot.logprobs != NONE else NONE
     stats = observes and slot.stats
     narrows = slot.top_k > 0 or slot.min_p > 0 or slot.top_n_sigma > 0
@@ -41,13 +44,15 @@ def _early_scales(slot: Slot, observes: bool, draws: bool) -> tuple[float, float
             moment_scale = first_scale
         else:
             scale = first_scale
+    needs_total = slot.epsilon_cutoff > 0 or slot.xtc_probability > 0 or slot.observed or mode == Mode.PROCESSED.value
+    reach = math.inf if needs_total and slot.top_p == 1 else FIRST_DEPTH * LOG2_E / scale
     if stats or mode == Mode.TEMPERATURE.value:
-        scale = own_scale
-    elif mode == Mode.RAW.value and scale == STALE:
-        scale = UNIT_SCALE
-    elif mode == Mode.RAW.value and scale != UNIT_SCALE:
+        scale, reach = own_scale, math.inf
+    elif mode == Mode.RAW.value and scale in (STALE, UNIT_SCALE):
+        scale, reach = UNIT_SCALE, math.inf
+    elif mode == Mode.RAW.value:
         moment_scale = UNIT_SCALE
-    return scale, moment_scale
+    return scale, moment_scale, reach
 
 
 @inlined
@@ -64,9 +69,11 @@ def _edit(job: Any, number: int, slot: Slot, row: Row) -> None:
         edits.apply_mask(row, job.slot_masks + slot.mask * words * 4, words)
     if job.extras and _extra(job.extras, number).mask != NONE:
         edits.apply_mask(row, job.masks + _extra(job.extras, number).mask * words * 4, words)
-    if slot.length and may_stop and _entries_come_last(job, number):
-        edits.drop_hopeless(row, slot, job.entries, reach_of(slot))
-    edits.apply_entries(row, slot, job.entries)
+    if slot.length:
+        least, reach = -math.inf, reach_of(slot)
+        if reach < math.inf and may_stop and _entries_come_last(job, number):
+            least = edits.drop_hopeless(row, slot, job.entries, reach)
+        edits.apply_entries(row, slot, job.entries, least)
     if job.extras:
         extra = _extra(job.extras, number)
         edits.apply_edits(row, ints(job.edit_tokens), floats(job.edit_values), extra.edit_start, extra.edit_end)
@@ -84,14 +91,18 @@ def _load(job: Any, number: int, slot: Slot, stage: int, raw: Row, row: Row) -> 
     if observes or not resumes:
         masked = job.extras != 0 and _extra(job.extras, number).mask != NONE
         draws = job.stage != Stage.EDITED.value and not resumes and not masked
-        scale, moment_scale = _early_scales(slot, observes, draws)
+        scale, moment_scale, reach = _early_scales(slot, observes, draws)
         first = raw if observes else row
         attach(first, job.logits + number * job.stride, job.dtype, job.vocab_size)
-        if not scan(first, scale, moment_scale):
+        if not scan(first, scale, moment_scale, reach):
             return False
     if resumes:
-        attach(row, job.processed + _extra(job.extras, number).source * job.vocab_size * 4, FLOAT32, job.vocab_size)
-        return scan(row, STALE, STALE)
+        source, words = _extra(job.extras, number).source, (job.vocab_size + 31) // 32
+        attach(row, job.processed + source * job.vocab_size * 4, FLOAT32, job.vocab_size)
+        if job.processed_masks:
+            edits.apply_mask(row, job.processed_masks + source * words * 4, words)
+        scale, moment_scale, reach = _early_scales(slot, False, stage == Stage.EDITED.value != job.stage)
+        return scan(row, scale, moment_scale, reach)
     if observes:
         clone(raw, row)
     _edit(job, number, slot, row)
@@ -140,7 +151,8 @@ def _run(job: Any, index: int, raw: Row, row: Row) -> int:
         _finish(job, number, slot, raw, row, temperature)
     else:
         output = floats(job.exported + index * job.vocab_size * 4)
-        report.export(row, temperature, job.stage == Stage.FINAL.value, output, job.vocab_size)
+        mask = job.exported_masks and job.exported_masks + index * ((job.vocab_size + 31) // 32) * 4
+        report.export(row, temperature, job.stage == Stage.FINAL.value, output, mask, job.vocab_size)
     return Status.OK.value
 
 

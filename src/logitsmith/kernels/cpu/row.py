@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logitsmith.kernels.cpu.compiler import inlined, kernel
-from logitsmith.kernels.cpu.memory import Floats, Ints, Longs, address_of, floats, halves, ints, longs
+from logitsmith.kernels.cpu.memory import Floats, Ints, Longs, address_of, floats, halves, ints, longs, prefetch
 from logitsmith.kernels.cpu.vector import (
     LANES,
     largest_lane,
@@ -29,6 +29,7 @@ BLOCK = 128
 FLOAT32, BFLOAT16, FLOAT16 = range(3)  # in the order of backend.DTYPES
 _PATCHED = 4  # beside the dtype
 LARGEST = float(np.finfo(np.float32).max)
+UNKNOWN = math.inf  # as a block's maximum: `scan` or `refresh` will find the true one
 STALE = -1.0  # as a scale: none is negative
 
 
@@ -46,7 +47,8 @@ class Row(NamedTuple):
     listed: Ints  # the output of `list_blocks`
     masses: Floats  # each block's share of the row's weight, from `total_weight`
     last_patches: Ints  # an index in `patches`, for a block that is _PATCHED
-    scratch: Floats  # room for two blocks
+    scratch: Floats  # room for one block
+    nothing: Floats  # a block of minus infinity
     copies: Floats  # room for every block
     kept: Floats  # the same again, for the blocks that a cut leaves
     keys: Floats  # two lists as long as the row, for selection
@@ -68,6 +70,9 @@ def row_at(address: int, vocab_size: int) -> Row:
     blocks = (vocab_size + BLOCK - 1) // BLOCK
     table = ((blocks + LANES - 1) // LANES + 1) * LANES * 4  # bytes in a table of floats
     lists = address + _TABLES * table + 2 * BLOCK * 4
+    nothing = floats(lists - BLOCK * 4)
+    for index in range(0, BLOCK, LANES):
+        store(nothing, index, splat(-math.inf))
     return Row(
         blocks,
         longs(address),
@@ -81,6 +86,7 @@ def row_at(address: int, vocab_size: int) -> Row:
         floats(address + 9 * table),
         ints(address + 10 * table),
         floats(address + _TABLES * table),
+        nothing,
         floats(lists),
         floats(lists + table * BLOCK),
         floats(lists + 2 * table * BLOCK),
@@ -104,6 +110,7 @@ def attach(row: Row, address: int, dtype: int, vocab_size: int) -> None:
     for block in range(row.blocks):
         row.places[block] = (address + block * BLOCK * item) * 8 + dtype
     for first in range(0, row.blocks, LANES):
+        store(row.maxima, first, splat(UNKNOWN))
         store(row.sum_scales, first, splat(STALE))
         store(row.moment_scales, first, splat(STALE))
     store(row.maxima, row.blocks, splat(-math.inf))
@@ -116,6 +123,12 @@ def attach(row: Row, address: int, dtype: int, vocab_size: int) -> None:
         values = writable(row, last)
         for index in range(ragged, BLOCK):
             values[index] = -math.inf
+
+
+@inlined
+def prefetch_block(address: int) -> None:
+    for line in range(0, BLOCK * 4, 64):
+        prefetch(address + line)
 
 
 @inlined
@@ -199,6 +212,17 @@ def writable(row: Row, block: int) -> Floats:
 def logit_at(row: Row, token: int) -> float:
     block = token // BLOCK
     return float(read(row, block)[token % BLOCK]) if row.maxima[block] > -math.inf else -math.inf
+
+
+@kernel
+def best_token(row: Row, block: int) -> int:
+    """The first that has the maximum of a live block."""
+    values = read(row, block)
+    for index in range(0, BLOCK, LANES):
+        bits = load(values, index) >= row.maxima[block]
+        if bits:
+            return int(block * BLOCK + index + lowest_bit(bits))
+    return block * BLOCK  # only if another thread is writing to the caller's logits
 
 
 @inlined

@@ -6,7 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from logitsmith.kernels.cpu.compiler import inlined, kernel
-from logitsmith.kernels.cpu.row import BLOCK, LARGEST, Row, claim, drop_blocks, list_blocks, peak_of, read
+from logitsmith.kernels.cpu.row import (
+    BLOCK,
+    LARGEST,
+    Row,
+    claim,
+    drop_blocks,
+    list_blocks,
+    peak_of,
+    prefetch_block,
+    read,
+)
 from logitsmith.kernels.cpu.vector import (
     LANES,
     Vector,
@@ -77,7 +87,9 @@ def _weigh_list(row: Row, length: int, centre: float, scale: float) -> float:
 def _gather(row: Row, centre: float, low: float, high: float, stride: int) -> int:
     """List in `row.keys` the logits whose key is from `low` up to, but not including, `high`."""
     length, bound = 0, splat(max(low, -LARGEST))
-    for listed in range(0, list_blocks(row, _least_logit(centre, low)), stride):
+    count = list_blocks(row, _least_logit(centre, low))
+    for listed in range(0, count, stride):
+        prefetch_block(row.places[row.listed[min(listed + 4 * stride, count - 1)]] >> 3)  # a wide row outgrows L2
         values = read(row, row.listed[listed])
         for index in range(0, BLOCK, LANES):
             logits = load(values, index)
@@ -176,7 +188,7 @@ def cut_at_weight(row: Row, centre: float, scale: float, target: float, total: f
         if above + weight >= target or not low > -LARGEST:
             return _select(row, length, target - above)
         high, above, attempts = low, above + weight, attempts + 1
-        if attempts < 4 and length < _SHORT:
+        if attempts < 4 and length < _SHORT and (scale == COUNT or target < _SHORT / 4):  # no weight is above 1
             low -= step
         elif attempts < 6:
             share = (target - above) / (total - above)

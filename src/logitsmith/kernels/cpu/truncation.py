@@ -11,7 +11,7 @@ from logitsmith.kernels.cpu.memory import Slot
 from logitsmith.kernels.cpu.row import BLOCK, LARGEST, Row, largest, list_blocks, peak_of, read, writable
 from logitsmith.kernels.cpu.selection import ALL_TIES, BY_LOGIT, Cut, cut_at_count, cut_at_logit, cut_at_weight, keep
 from logitsmith.kernels.cpu.vector import LANES, count_bits, load, lowest_bit, multiply_add, splat, sum_lanes, where
-from logitsmith.kernels.cpu.weights import UNIT_SCALE, scale_of, total_weight, weight_and_depth
+from logitsmith.kernels.cpu.weights import UNIT_SCALE, scale_of, total_weight, weight_and_depth, weight_bounds
 from logitsmith.kernels.rng import XTC_LANE
 
 _BAND = 3.0  # nats: how much deeper each attempt at a nucleus looks
@@ -95,16 +95,31 @@ def _total_and_depth(row: Row, temperature: float) -> tuple[float, float]:
     return weight_and_depth(row, scale_of(temperature))
 
 
-@spliced
-def _top_p(row: Row, share: float, temperature: float) -> None:
-    total = _total(row, temperature)
+@inlined
+def _nucleus(row: Row, share: float, total: float, temperature: float) -> Cut:
     # The nucleus nearly always ends above 1/16 of the weight to be dropped.
     low = min(_logit_of(row, (1 - share) * total / 16, temperature), peak_of(row))
-    cut = cut_at_weight(row, BY_LOGIT, scale_of(temperature), share * total, total, low, _BAND * temperature)
+    return cut_at_weight(row, BY_LOGIT, scale_of(temperature), share * total, total, low, _BAND * temperature)
+
+
+@spliced
+def _top_p(row: Row, share: float, temperature: float) -> None:
     if temperature > HOT:
-        keep_weight(row, BY_LOGIT, cut.key, share * total, temperature)
-    else:
-        keep(row, BY_LOGIT, cut)
+        total = weight_and_mean(row, temperature)[0]
+        keep_weight(row, BY_LOGIT, _nucleus(row, share, total, temperature).key, share * total, temperature)
+        return
+    # A larger total never keeps less, so a cut that both bounds give is the true total's too.
+    attempt, promising = 0, 1 - share  # the most doubt at which it is worth looking for the cuts
+    while True:
+        total, doubt = weight_bounds(row, scale_of(temperature), attempt)
+        if doubt <= promising:
+            cut = _nucleus(row, share, total, temperature)
+            last_weight = math.exp((cut.key - peak_of(row)) / temperature)
+            if doubt == 0 or (doubt < last_weight and cut == _nucleus(row, share, total + doubt, temperature)):
+                keep(row, BY_LOGIT, cut)
+                return
+            promising = min(doubt, last_weight) / 4
+        attempt += 1
 
 
 @spliced

@@ -2,6 +2,9 @@
 
 Each block's sum is relative to its own maximum. So sums can be taken while the row first streams in from memory,
 before its peak is known, and an edit spoils only the sum of its own block.
+
+A block weighs between 1 and 128 times as much as its maximum. Top-p and the draw sum the heavy blocks and bound the rest,
+and go deeper only while the two bounds would give different results. On a peaked row that spares most exponentials.
 """
 
 import math
@@ -9,8 +12,8 @@ import math
 import numpy as np
 
 from logitsmith.kernels.cpu.compiler import inlined, kernel
-from logitsmith.kernels.cpu.memory import Floats, address_of, floats, prefetch
-from logitsmith.kernels.cpu.row import BLOCK, FLOAT32, LARGEST, STALE, Row, peak_of, read, widened
+from logitsmith.kernels.cpu.memory import AHEAD
+from logitsmith.kernels.cpu.row import BLOCK, FLOAT32, LARGEST, STALE, Row, peak_of, prefetch_block, read, widened
 from logitsmith.kernels.cpu.vector import (
     ALL_LANES,
     LANES,
@@ -30,7 +33,9 @@ from logitsmith.kernels.cpu.vector import (
 LOG2_E = 1 / math.log(2)
 UNIT_SCALE = float(np.float32(LOG2_E))
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer, biased as an exponent, in the low bits
-_AHEAD = 8192  # bytes; the hardware's own prefetcher stops at each page's end
+FIRST_DEPTH = 10.0  # nats below the peak: the blocks that the first attempt sums
+_DEEPER = 2.0  # nats, for each further attempt
+_BOUNDED_ATTEMPTS = 6  # the next sums every block
 
 
 @inlined
@@ -62,52 +67,60 @@ def exp2(exponent: Vector) -> Vector:
     return value * power
 
 
-@inlined
-def _sum_block(row: Row, block: int, values: Floats, scale: float) -> None:
-    total, top = splat(0.0), row.maxima[block]
-    for index in range(0, BLOCK, LANES):
-        value, power = _exp2_factors(exponents(load(values, index), top, scale))
-        total = multiply_add(value, power, total)
-    row.sums[block], row.sum_scales[block] = sum_lanes(total), scale
-
-
-@inlined
-def _moments_of_block(row: Row, block: int, values: Floats, scale: float) -> None:
-    total, moment, top = splat(0.0), splat(0.0), row.maxima[block]
-    for index in range(0, BLOCK, LANES):
-        exponent = exponents(load(values, index), top, scale)
-        weight = exp2(exponent)
-        total, moment = total + weight, multiply_add(weight, exponent, moment)
-    row.moment_sums[block], row.moments[block] = sum_lanes(total), sum_lanes(moment)
-    row.moment_scales[block] = scale
+@kernel
+def _sum_blocks(row: Row, first: int, blocks: int, scale: float, ahead: int) -> None:
+    """`blocks` has a bit for each block from `first` on. Memory would idle meanwhile, so it prefetches by `ahead`."""
+    while blocks:
+        block, blocks = first + lowest_bit(blocks), blocks & (blocks - 1)
+        prefetch_block((row.places[block] >> 3) + ahead)
+        values, total, top = read(row, block), splat(0.0), row.maxima[block]
+        for index in range(0, BLOCK, LANES):
+            value, power = _exp2_factors(exponents(load(values, index), top, scale))
+            total = multiply_add(value, power, total)
+        row.sums[block], row.sum_scales[block] = sum_lanes(total), scale
 
 
 @kernel
-def scan(row: Row, scale: float, moment_scale: float) -> bool:
+def _moments_of_blocks(row: Row, first: int, blocks: int, scale: float, ahead: int) -> None:
+    while blocks:
+        block, blocks = first + lowest_bit(blocks), blocks & (blocks - 1)
+        prefetch_block((row.places[block] >> 3) + ahead)
+        values, total, moment, top = read(row, block), splat(0.0), splat(0.0), row.maxima[block]
+        for index in range(0, BLOCK, LANES):
+            exponent = exponents(load(values, index), top, scale)
+            weight = exp2(exponent)
+            total, moment = total + weight, multiply_add(weight, exponent, moment)
+        row.moment_sums[block], row.moments[block] = sum_lanes(total), sum_lanes(moment)
+        row.moment_scales[block] = scale
+
+
+@kernel
+def scan(row: Row, scale: float, moment_scale: float, reach: float) -> bool:
     """The one pass over the caller's memory: find the maxima, and fill the caches whose scale is not STALE.
 
+    Sums at `scale` are taken only within `reach` of the largest logit so far.
     Returns whether the row is free of NaN and plus infinity.
     """
-    probe, earlier, sums = splat(0.0), row.scratch, scale != STALE and scale != moment_scale
-    for block in range(row.blocks):
-        place = row.places[block]
-        for line in range(0, BLOCK * 2, 64):
-            prefetch((place >> 3) + _AHEAD + line)
-        if place & 3 == FLOAT32:
-            for line in range(BLOCK * 2, BLOCK * 4, 64):
-                prefetch((place >> 3) + _AHEAD + line)
-        values = widened(place, floats(address_of(row.scratch) + (block & 1) * BLOCK * 4))
-        best = total = load(values, 0)
-        for index in range(LANES, BLOCK, LANES):
-            logits = load(values, index)
-            best, total = maximum(logits, best), total + logits
-        row.maxima[block], probe = largest_lane(best), probe + total
-        # One block behind, so that nothing waits for the maximum just found.
-        if block and moment_scale != STALE:
-            _moments_of_block(row, block - 1, earlier, moment_scale)
-        if block and sums:
-            _sum_block(row, block - 1, earlier, scale)
-        earlier = values
+    probe, peak = splat(0.0), -math.inf
+    for first in range(0, row.blocks, LANES):
+        for block in range(first, min(first + LANES, row.blocks)):
+            place = row.places[block]
+            if place & 3 == FLOAT32 or block & 1:  # two blocks of 16-bit logits fill what one prefetch covers
+                prefetch_block((place >> 3) + AHEAD)
+            values = widened(place, row.scratch)
+            best = total = load(values, 0)
+            for index in range(LANES, BLOCK, LANES):
+                logits = load(values, index)
+                best, total = maximum(logits, best), total + logits
+            row.maxima[block], probe = largest_lane(best), probe + total
+        if moment_scale != STALE:
+            _moments_of_blocks(row, first, load(row.maxima, first) > -math.inf, moment_scale, 2 * AHEAD)
+        if scale != STALE and scale != moment_scale:
+            maxima = load(row.maxima, first)
+            peak = max(peak, largest_lane(maxima))
+            heavy = maxima > peak - reach
+            if heavy:
+                _sum_blocks(row, first, heavy, scale, 2 * AHEAD)
     return bool((probe < math.inf) == ALL_LANES or _is_finite(row))
 
 
@@ -123,26 +136,37 @@ def _is_finite(row: Row) -> bool:
 
 
 @kernel
-def total_weight(row: Row, scale: float) -> float:
-    """The sum of the weights. It leaves each block's in `row.masses`, and each vector of those summed in `row.keys`."""
-    peak, total = peak_of(row), 0.0
+def weight_bounds(row: Row, scale: float, attempt: int) -> tuple[float, float]:
+    """A lower bound on the sum of the weights, and how much more that sum may be. Later attempts leave less doubt.
+
+    It leaves each block's part of the bound in `row.masses`, and each vector of those summed in `row.keys`. The result
+    does not depend on which sums happen to be cached, so asking for logprobs cannot change a token.
+    """
+    peak, total, unsummed = peak_of(row), 0.0, splat(0.0)
+    depth = (FIRST_DEPTH + attempt * _DEEPER) * LOG2_E if attempt < _BOUNDED_ATTEMPTS else math.inf
     for first in range(0, row.blocks, LANES):
         maxima = load(row.maxima, first)
         live, mass = maxima > -math.inf, 0.0
         if live:
+            exponent = exponents(maxima, peak, scale)
+            heavy, weights = live & (exponent > -depth), exp2(exponent)
             # Either cache will do: multiplying by a power of two is exact, so their sums have the same bits.
             in_moments = load(row.moment_scales, first) == scale
-            stale = live & ~(in_moments | (load(row.sum_scales, first) == scale))
-            while stale:
-                block, stale = first + lowest_bit(stale), stale & (stale - 1)
-                _sum_block(row, block, read(row, block), scale)
+            stale = heavy & ~(in_moments | (load(row.sum_scales, first) == scale))
+            if stale:
+                _sum_blocks(row, first, stale, scale, 0)
             sums = where(in_moments, load(row.moment_sums, first), load(row.sums, first))
-            masses = where(live, sums * exp2(exponents(maxima, peak, scale)), 0.0)
+            masses = where(heavy, sums * weights, weights)
             store(row.masses, first, masses)
-            mass = sum_lanes(masses)
+            mass, unsummed = sum_lanes(masses), unsummed + where(heavy, 0.0, weights)
         row.keys[first // LANES] = mass
         total += mass
-    return total
+    return total, (BLOCK - 1) * np.float64(sum_lanes(unsummed))
+
+
+@inlined
+def total_weight(row: Row, scale: float) -> float:
+    return weight_bounds(row, scale, _BOUNDED_ATTEMPTS)[0]
 
 
 @kernel
@@ -153,9 +177,8 @@ def weight_and_depth(row: Row, scale: float) -> tuple[float, float]:
         maxima = load(row.maxima, first)
         live = maxima > -math.inf
         stale = live & ~(load(row.moment_scales, first) == scale)
-        while stale:
-            block, stale = first + lowest_bit(stale), stale & (stale - 1)
-            _moments_of_block(row, block, read(row, block), scale)
+        if stale:
+            _moments_of_blocks(row, first, stale, scale, 0)
         exponent, sums = exponents(maxima, peak, scale), load(row.moment_sums, first)
         factor = exp2(exponent)
         total += sum_lanes(where(live, sums * factor, 0.0))

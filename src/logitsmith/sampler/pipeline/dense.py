@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from logitsmith.batch import BatchProcessor
 from logitsmith.contracts import DenseProcessor, Vocabulary
 from logitsmith.kernels.backend import Backend
-from logitsmith.kernels.layout import NONE, Stage
+from logitsmith.kernels.layout import NONE, Stage, Status
 from logitsmith.kernels.state import State
 from logitsmith.registry.registry import Registry
 from logitsmith.sampler.instance import ProcessorInstance
@@ -66,14 +67,17 @@ class DenseProcessors:
         if stage == Stage.SCALED:
             temperatures = self._state.slots["temperature"]  # which a processor may have set for this step
             rows = {row for row in rows if temperatures[slots[row]] > 0}
-        emptied = DensePass(self._backend, self._state, logits, inputs, stage, rows).run(self._driver, calls)
+        DensePass(self._backend, self._state, logits, inputs, stage, rows).run(self._driver, calls)
         # min_tokens gives way when nothing else is left, so a row that it masks is run again with it lifted. That is
         # not tried later, when the truncation has already been made without those tokens.
-        again = {row for row in emptied if masking.masked_by_min_tokens(inputs.layout.owners[row])}
-        if again and stage == Stage.EDITED:
-            inputs.rows.with_extras()["may_stop"][list(again)] = 1
-            emptied = {row: name for row, name in emptied.items() if row not in again}
-            emptied |= DensePass(self._backend, self._state, logits, inputs, stage, again).run(self._driver, calls)
-        for row, name in emptied.items():
-            cause, masks = f"no token is left after processor {name!r}", inputs.mask_sources(row)
-            inputs.fail(row, f"{cause} and {masks}" if masks else cause)
+        if stage == Stage.EDITED and (again := self._emptied_under_min_tokens(logits, inputs)):
+            extras = inputs.rows.with_extras()
+            extras["may_stop"][again], extras["stage"][again] = 1, Stage.RAW
+            DensePass(self._backend, self._state, logits, inputs, stage, set(again)).run(self._driver, calls)
+
+    def _emptied_under_min_tokens(self, logits: torch.Tensor, inputs: StepInputs) -> list[int]:
+        rows = [row for row in inputs.last_dense if masking.masked_by_min_tokens(inputs.layout.owners[row])]
+        if not rows:
+            return []
+        _, status = self._backend.export(logits, self._state, inputs.rows, np.array(rows), Stage.EDITED)
+        return [row for row, code in zip(rows, status.tolist(), strict=True) if code == Status.EMPTY]

@@ -48,6 +48,7 @@ def run_with_drafts(
             first.failures |= inputs.failures
             first.notes |= inputs.notes
             first.edits |= inputs.edits
+            first.last_dense = {**first.last_dense, **inputs.last_dense}
             if layout.has_work_after_draw:
                 first.sampling_masks = {**first.sampling_masks, **inputs.sampling_masks}
                 for row, observation in inputs.observed.items():

@@ -26,11 +26,16 @@ class DenseResult(NamedTuple):
     logits: torch.Tensor
 
 
+def not_finite_after(processor: str) -> str:
+    return f"processor {processor!r} gave a logit of NaN or plus infinity"
+
+
 class StepInputs:
     """The phases of a step fill this in. All its dicts are by row."""
 
     # Few steps have these, so a step that does replaces them and the others spend nothing.
     dense_inputs: Mapping[tuple[int, str], torch.Tensor] = _EMPTY  # what each observing dense processor was given
+    last_dense: Mapping[int, str] = _EMPTY  # the name of the last dense or batch processor that had the row
     observed: Mapping[int, Observation] = _EMPTY
     sampling_masks: Mapping[int, Any] = _EMPTY  # packed
 
@@ -72,6 +77,11 @@ class StepInputs:
     def _cause(self, row: int, status: int) -> str:
         if row in self.failures:
             return self.failures[row]
+        if name := self.last_dense.get(row):  # it was given finite logits, with a token left
+            if status == Status.NOT_FINITE:
+                return not_finite_after(name)
+            cause, masks = f"no token is left after processor {name!r}", self.mask_sources(row)
+            return f"{cause} and {masks}" if masks else cause
         if status == Status.NOT_FINITE:
             return "the logits hold NaN or plus infinity"
         if sources := self.mask_sources(row):

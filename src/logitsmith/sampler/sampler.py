@@ -165,7 +165,7 @@ class Sampler:
     def flush(self) -> bool:
         """Wait up to the deadline for all telemetry, but not for a sink that is down. False if any is still queued."""
         if self._observer.logs:
-            self._pipeline.queue.drain()
+            self._pipeline.catch_up()
         return self.telemetry is None or self.telemetry.logs.flush()
 
     def step(
@@ -205,7 +205,7 @@ class Sampler:
 
     def commit(self, request_ids: Iterable[Hashable], token_ids: Any) -> dict[Hashable, str]:
         """Append a token, or a list of them, to each request. Returns the cause for each request that has failed."""
-        self._pipeline.queue.drain()
+        self._pipeline.catch_up()
         sequences = self._find(request_ids)
         given = token_ids.tolist() if hasattr(token_ids, "tolist") else list(token_ids)
         if len(given) != len(sequences):
@@ -283,7 +283,7 @@ class Sampler:
         self._sequences[request_id] = sequence
 
     def _take_out(self, request_id: Hashable) -> Sequence | None:
-        self._pipeline.queue.drain()
+        self._pipeline.catch_up()
         self._pipeline.layout = None  # it would keep the sequence in memory, and `_find` would still know its id
         if sequence := self._sequences.pop(request_id, None):
             sequence.close()
@@ -291,7 +291,7 @@ class Sampler:
 
     def _up_to_date(self, request_id: Hashable) -> Sequence:
         """The sequence, with the tokens of every step that is still on a device."""
-        self._pipeline.queue.drain()
+        self._pipeline.catch_up()
         return self._sequences.get(request_id) or self._find([request_id])[0]  # which raises
 
     def _find(self, request_ids: Iterable[Hashable]) -> list[Sequence]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from logitsmith.kernels.backend import Rows
 from logitsmith.kernels.layout import NONE
 from logitsmith.sampler.sequence import Sequence
 
@@ -16,7 +17,9 @@ class RowLayout:
         self.slots = np.array(slots, np.int64)  # NONE where the sequence has failed
         self.failures = {row: each.error for row, each in enumerate(owners) if each.error} if NONE in slots else {}
         self.max_logprobs = max([each.plan.logprobs for each in owners], default=NONE)
+        self.rows = Rows(self.slots, self.max_logprobs)  # all that the kernel needs, if no processor takes part
         others = [row for row, each in enumerate(owners) if not each.is_kernel_only]
+        self.is_kernel_only = not others and not self.failures
         self.sparse_rows = [row for row in others if owners[row].sparse]
         self.dense_rows = [row for row in others if owners[row].dense]
         self.explained_rows = [row for row in others if owners[row].plan.is_explained]

@@ -10,10 +10,12 @@ import torch
 
 from logitsmith.contracts import Vocabulary
 from logitsmith.kernels.backend import Backend, Outcome
+from logitsmith.kernels.cpu.backend import CpuBackend
 from logitsmith.kernels.layout import NONE, Stage
 from logitsmith.kernels.state import State
 from logitsmith.sampler.observers import explain
 from logitsmith.sampler.observers.telemetry import TelemetryObserver
+from logitsmith.sampler.pipeline.backlog import Backlog
 from logitsmith.sampler.pipeline.commit import UndoOnInterrupt, commit_tokens
 from logitsmith.sampler.pipeline.dense import DenseProcessors
 from logitsmith.sampler.pipeline.device_queue import MAX_LAG, DeviceQueue
@@ -41,10 +43,17 @@ class Pipeline:
         self._backend, self._state, self._dense, self._telemetry = backend, state, dense, telemetry
         self._tokens = TokenObserver(backend, state, vocabulary)
         self.queue = DeviceQueue()  # always empty with the CPU kernel
+        self._backlog = Backlog(state)  # always empty with any other
+        self._may_be_plain = isinstance(backend, CpuBackend) and not dense.has_batch_processors
         self.layout: RowLayout | None = None  # the layout of the last step
         self._layout_version = 0  # `state.version` when that layout was made
 
     def step(self, logits: torch.Tensor, sequences: list[Sequence], drafts: Drafts, *, commit: bool) -> Step:
+        if self._may_be_plain and commit and not drafts and not self._telemetry.logs:
+            layout = self._lay_out(sequences)
+            if layout is self._backlog.layout or self._backlog.open(layout):
+                return self._plain_step(logits, layout)
+        self._backlog.flush()
         if self.queue.steps:
             self.queue.drain(keep=MAX_LAG - 1 if self._can_run_ahead(sequences, drafts, logits.dtype) else 0)
         if drafts:
@@ -57,6 +66,18 @@ class Pipeline:
         if not isinstance(outcome.tokens, np.ndarray):  # the portable back end gives tensors
             outcome = Outcome(*map(np.asarray, outcome))
         return Step(outcome, self._finish(inputs, drafts, commit, outcome))
+
+    def catch_up(self) -> None:
+        """Bring every sequence up to date with the steps taken so far, waiting for a device if need be."""
+        self._backlog.flush()
+        self.queue.drain()
+
+    def _plain_step(self, logits: torch.Tensor, layout: RowLayout) -> Step:
+        outcome: Any = self._backend.sample(logits, self._state, layout.rows)
+        if self._backlog.commit(layout, outcome.tokens):
+            return Step(outcome, StepResult(outcome, {}, {}, {}, [], [], {}))
+        self._backlog.flush()
+        return Step(outcome, self._finish(StepInputs(layout), {}, True, outcome))
 
     def _lay_out(self, sequences: list[Sequence]) -> RowLayout:
         layout = self.layout
@@ -124,7 +145,7 @@ class Pipeline:
     def _export(
         self, logits: torch.Tensor, sequences: list[Sequence], drafts: Drafts, stage: Stage, *, draws: bool
     ) -> tuple[Processed, Any]:
-        self.queue.drain()
+        self.catch_up()
         run = partial(self._export_rows, stage, draws)
         if drafts:
             inputs, (exported, status, tokens) = run_with_drafts(run, logits, sequences, drafts, self._state)
@@ -155,7 +176,7 @@ class Pipeline:
 
     def measure(self, logits: torch.Tensor, sequences: list[Sequence]) -> Outcome:
         """The kernel's outcome with no processor run, for the statistics of the raw logits."""
-        self.queue.drain()
+        self.catch_up()
         self._state.end_overrides()
         return self._backend.sample(logits, self._state, StepInputs(RowLayout(sequences)).rows)
 

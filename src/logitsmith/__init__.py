@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     )
     from logitsmith.engine import LLM, Choice, Delta, Result
     from logitsmith.params import InvalidRequest, SamplingParams
-    from logitsmith.sampler import Processed, Sampler, Snapshot, Step
+    from logitsmith.sampler import Processed, Sampler, Snapshot, Step, Verified
 
 __all__ = [
     "LLM",
@@ -38,6 +38,7 @@ __all__ = [
     "Snapshot",
     "Step",
     "TokenDetail",
+    "Verified",
     "Vocabulary",
 ]
 
@@ -53,6 +54,7 @@ _HOMES = {
     "SamplingParams": "params",
     "Snapshot": "sampler",
     "Step": "sampler",
+    "Verified": "sampler",
 }
 
 

@@ -12,7 +12,7 @@ import pydantic
 MODULES = ("", ".batch", ".hosts.transformers", ".telemetry", ".testing")
 # Users are given these, and never make them. Their constructors are private.
 GIVEN = {"Choice", "Delta", "DenseRow", "Edits", "History", "Receipt", "Report", "Result", "Step", "TokenDetail"}
-GIVEN |= {"DrawnToken", "Processed", "Snapshot", "Trace", "Update", "Vocabulary"}
+GIVEN |= {"DrawnToken", "Processed", "Snapshot", "Trace", "Update", "Verified", "Vocabulary"}
 # Private, as docs/compatibility.md says.
 INTERNAL = {"Telemetry.logs", "Snapshot.random_keys", "Snapshot.observed"}
 PROTOCOLS = ("__call__", "__contains__", "__enter__", "__len__")

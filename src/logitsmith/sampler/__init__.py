@@ -3,5 +3,6 @@
 from logitsmith.sampler.sampler import Sampler
 from logitsmith.sampler.snapshot import Snapshot
 from logitsmith.sampler.step import Processed, Step
+from logitsmith.sampler.verified import Verified
 
-__all__ = ["Processed", "Sampler", "Snapshot", "Step"]
+__all__ = ["Processed", "Sampler", "Snapshot", "Step", "Verified"]

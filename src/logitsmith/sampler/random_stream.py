@@ -5,6 +5,11 @@ from collections.abc import Iterable
 
 from logitsmith.kernels import rng
 
+# For random drafts. A processor's lanes start in the lower half of the 2**32 and count up by one for each number that
+# it draws in a call, so these two at the very top are out of its reach.
+ACCEPT_LANE = 2**32 - 2
+REDRAW_LANE = 2**32 - 1
+
 
 class RandomStream:
     """A key, made from a seed and the choice index, holds from its position on. So a new seed leaves the past alone."""
@@ -22,6 +27,9 @@ class RandomStream:
             if start <= position:
                 return key
         return self.keys[0][1]
+
+    def uniform(self, position: int, lane: int) -> float:
+        return rng.uniform(self.key_at(position), position, lane)
 
     def changes_after(self, position: int) -> bool:
         return self.keys[-1][0] > position

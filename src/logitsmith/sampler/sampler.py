@@ -31,16 +31,21 @@ from logitsmith.sampler.observations import SavedObservations
 from logitsmith.sampler.observers.telemetry import TelemetryObserver
 from logitsmith.sampler.pipeline.commit import UndoOnInterrupt, commit_lists
 from logitsmith.sampler.pipeline.dense import DenseProcessors
+from logitsmith.sampler.pipeline.draft_probs import checked_draft_probs
+from logitsmith.sampler.pipeline.draft_rows import DraftRows
 from logitsmith.sampler.pipeline.drafts import Drafts
 from logitsmith.sampler.pipeline.pipeline import Pipeline
+from logitsmith.sampler.pipeline.verify import Verifier
 from logitsmith.sampler.random_stream import RandomStream
 from logitsmith.sampler.sequence import Sequence
 from logitsmith.sampler.snapshot import Snapshot
 from logitsmith.sampler.step import Processed, Step
+from logitsmith.sampler.verified import Verified
 from logitsmith.telemetry import Receipt, Telemetry
 
 DraftIds = Mapping[Any, abc.Sequence[int]] | None  # the draft tokens of each request that has some
 _DEFAULTS = SamplingParams()
+_ONE_ROW_EACH = "drafts cannot be used with a BatchProcessor, which knows one row for each request"
 
 
 class Sampler:
@@ -75,6 +80,7 @@ class Sampler:
         self._dense = DenseProcessors(self._registry, self.vocabulary, self._backend, self._state, self._device)
         self._observer = TelemetryObserver(telemetry)
         self._pipeline = Pipeline(self.vocabulary, self._backend, self._state, self._dense, self._observer)
+        self._verifier = Verifier(self._pipeline, self._backend, self._state, self._observer)
         self._sequences: dict[Hashable, Sequence] = {}
 
     def __len__(self) -> int:
@@ -177,6 +183,32 @@ class Sampler:
         tokens that you accept.
         """
         return self._pipeline.step(*self._checked(logits, request_ids, drafts), commit=commit)
+
+    def verify(
+        self,
+        logits: torch.Tensor,
+        request_ids: Iterable[Hashable],
+        drafts: DraftIds,
+        draft_probs: torch.Tensor | None = None,
+    ) -> Verified:
+        """Commit each request's accepted drafts, and one more token. The rows are as for `step` with drafts.
+
+        Without `draft_probs` the tokens are those of ordinary steps. With it, they have the same distribution. It has
+        one row for each draft, in the order of the logits: the probabilities that the draft was drawn from.
+        """
+        sequences, size = self._find(request_ids), self.vocabulary.size
+        if drafts is not None and not isinstance(drafts, Mapping):
+            raise TypeError(f"drafts must map request ids to lists of token ids, got {type(drafts).__name__}")
+        if not drafts and draft_probs is None:
+            return self._verifier.step(checked_logits(logits, (len(sequences), size), self._device_type), sequences)
+        rows = DraftRows(sequences, drafts or {}, size)
+        logits = checked_logits(logits, (len(rows.owners), size), self._device_type)
+        probs = None if draft_probs is None else checked_draft_probs(draft_probs, rows, logits)
+        if len(rows.owners) == len(sequences):
+            return self._verifier.step(logits, sequences)
+        if self._registry.batch_processors:
+            raise ValueError(_ONE_ROW_EACH)
+        return self._verifier.verify(logits, rows, probs)
 
     def process(
         self, logits: torch.Tensor, request_ids: Iterable[Hashable], drafts: DraftIds = None, *, final: bool = False
@@ -322,7 +354,7 @@ class Sampler:
         rows = len(sequences)
         if draft_ids:
             if self._registry.batch_processors:
-                raise ValueError("drafts cannot be used with a BatchProcessor, which knows one row for each request")
+                raise ValueError(_ONE_ROW_EACH)
             drafts = {each: token_list(draft_ids[each.id], size) for each in self._find(draft_ids)}
             if absent := drafts.keys() - sequences:
                 raise ValueError(f"request {brief(absent.pop().id)} has drafts but is not in the step")

@@ -54,6 +54,7 @@ class Plan:
     mask: bitmask.Mask | None  # allowed_token_ids, less the ids that the tokenizer lacks
     bans: dict[int, str]  # each token that is always banned, and the field that bans it
     stops: frozenset[int]  # what min_tokens masks
+    ends: frozenset[int]  # the tokens that end an output: stop tokens, and EOS unless it is ignored
     logprobs: int  # how many of the likeliest tokens are reported, or NONE
     penalty_window: int  # how many recent tokens the penalties count; 0 if they count all, or there are none
     log_target: Target | None  # where telemetry goes, if the request is logged
@@ -89,6 +90,7 @@ def make_plan(params: SamplingParams, vocabulary: Vocabulary, uses: list[Use], l
         mask=_mask(ids.get("allowed_token_ids"), vocabulary, bans),
         bans=bans,
         stops=stops,
+        ends=frozenset((*(() if params.ignore_eos else vocabulary.eos_token_ids), *ids.get("stop_token_ids", ()))),
         logprobs=int(settings["logprobs"]),
         penalty_window=max(params.penalty_last_n, 0) if settings["penalised"] else 0,
         log_target=log_target,

@@ -82,6 +82,18 @@ class TelemetryObserver:
         if records:
             self._store.append(records)
 
+    def log_last_tokens(self, stats: Mapping[Sequence, list[list[float]]]) -> None:
+        """Log the tokens that one call has just added to each logged sequence, given the statistics of each token."""
+        records = []
+        for sequence, own in stats.items():
+            self._sampled.pop(sequence, None)
+            log, output = self.logs[sequence], sequence.output
+            for position, values in enumerate(own, start=len(output) - len(own)):
+                if position >= log.end:
+                    records.append((log, output[position], values))
+        if records:
+            self._store.append(records)
+
     def log_undrawn(self, sequences: list[Sequence], outcome: Outcome) -> None:
         """Write each row as the record of its sequence's next token, which a host will draw."""
         for sequence, (_, *stats) in zip(sequences, outcome.values[:, Value.LOGIT :].tolist(), strict=True):

@@ -67,16 +67,24 @@ class Pipeline:
         return layout
 
     def _sample(self, logits: torch.Tensor, inputs: StepInputs) -> Outcome:
+        self.run_processors(logits, inputs)
+        outcome = self._backend.sample(logits, self._state, inputs.rows)
+        self.observe(logits, inputs, outcome)
+        return outcome
+
+    def run_processors(self, logits: torch.Tensor, inputs: StepInputs) -> None:
+        """All that comes before the draw, for the rows whose slots are not NONE."""
         if inputs.layout.sparse_rows:
             collect_edits(logits, self._state, inputs)
         self._dense.run(logits, inputs, Stage.FINAL)
-        outcome = self._backend.sample(logits, self._state, inputs.rows)
+
+    def observe(self, logits: torch.Tensor, inputs: StepInputs, outcome: Outcome) -> None:
+        """All that comes between the draw and the commit."""
         if inputs.layout.has_work_after_draw:
             if inputs.layout.observed_rows:
                 self._tokens.run(logits, inputs, outcome)
             inputs.sampling_masks = sampling_masks(self._backend, logits, self._state, inputs)
             explain.add_notes(logits, self._state, inputs, outcome)
-        return outcome
 
     def _finish(self, inputs: StepInputs, drafts: Drafts, commit: bool, outcome: Outcome) -> StepResult:
         """Given the outcome as NumPy arrays: find why rows failed, commit the tokens, and tell telemetry."""

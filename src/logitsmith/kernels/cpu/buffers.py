@@ -1,4 +1,4 @@
-"""Memory for exported rows, used again once no tensor looks at it. Faulting in new pages takes longer than filling them."""
+"""Memory for exported rows, used again once no tensor looks at it. New pages take longer to fault in than to fill."""
 
 import weakref
 from typing import Any
@@ -11,9 +11,7 @@ _KEPT = 2  # a row is exported from one buffer to another when it has several de
 
 class Buffers:
     def __init__(self) -> None:
-        self._lent: list[
-            tuple[NDArray[np.float32], weakref.ref[Any]]
-        ] = []  # each buffer, and the array last made of it
+        self._lent: list[tuple[NDArray[np.float32], weakref.ref[Any]]] = []  # each buffer, and its latest array
 
     def take(self, rows: int, columns: int) -> NDArray[np.float32]:
         """An array that is the caller's own for as long as the caller keeps it, or any view or tensor of it."""

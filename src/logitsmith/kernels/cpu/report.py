@@ -99,7 +99,7 @@ def statistics(row: Row, temperature: float, token: int, values: Doubles) -> Non
 
 @kernel
 def export(row: Row, temperature: float, as_probabilities: bool, output: Floats, mask: int, vocab_size: int) -> None:
-    """Write the row divided by the temperature, or its softmax. If `mask` is an address, write its live tokens there."""
+    """Write the row divided by the temperature, or its softmax. A `mask` other than 0 gets the live tokens' bits."""
     peak, scale = peak_of(row), scale_of(temperature)
     shift = peak if temperature != 1 and abs(peak) > SCALED_LIMIT * temperature else 0.0
     factor = 1 / total_weight(row, scale) if as_probabilities else min(1 / temperature, LARGEST)

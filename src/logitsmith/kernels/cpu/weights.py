@@ -3,7 +3,7 @@
 Each block's sum is relative to its own maximum. So sums can be taken while the row first streams in from memory,
 before its peak is known, and an edit spoils only the sum of its own block.
 
-A block weighs between 1 and 128 times as much as its maximum. Top-p and the draw sum the heavy blocks and bound the rest,
+A block weighs between 1 and 128 times as much as its maximum. Top-p and the draw sum the heavy blocks, bound the rest,
 and go deeper only while the two bounds would give different results. On a peaked row that spares most exponentials.
 """
 

@@ -51,7 +51,7 @@ class Verifier:
         return Verified(token_ids, errors, step.stopped, partial(_step_details, step))
 
     def verify(self, logits: torch.Tensor, rows: DraftRows, draft_probs: DraftProbs | None) -> Verified:
-        self._pipeline.queue.drain()
+        self._pipeline.catch_up()
         sequences = rows.sequences
         lengths = [len(each.output) for each in sequences]
         with UndoOnInterrupt(sequences):

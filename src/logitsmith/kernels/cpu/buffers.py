@@ -21,7 +21,8 @@ class Buffers:
                 del self._lent[at]
                 break
         else:
-            buffer = np.empty(size, np.float32)  # NumPy asks for huge pages, and torch does not
+            buffer = np.empty(size + 16, np.float32)  # NumPy asks for huge pages, and torch does not
+            buffer = buffer[-buffer.ctypes.data % 64 // 4 :][:size]  # from the start of a cache line
         # Through a memoryview, since a view of a plain slice would refer to the buffer and let the slice die.
         owner = np.frombuffer(buffer.data, np.float32, size)
         self._lent = [(buffer, weakref.ref(owner)), *self._lent[: _KEPT - 1]]

@@ -10,7 +10,17 @@ from logitsmith.kernels.cpu import edits, report
 from logitsmith.kernels.cpu.compiler import entry_point, inlined, source_digest, spliced
 from logitsmith.kernels.cpu.draw import draw, uniform
 from logitsmith.kernels.cpu.job import JOB, SAMPLE
-from logitsmith.kernels.cpu.memory import Slot, doubles, floats, ints, longs, record_reader, take_ticket
+from logitsmith.kernels.cpu.memory import (
+    Slot,
+    address_of,
+    doubles,
+    floats,
+    ints,
+    longs,
+    move,
+    record_reader,
+    take_ticket,
+)
 from logitsmith.kernels.cpu.row import FLOAT32, STALE, Row, attach, clone, peak_of, row_at
 from logitsmith.kernels.cpu.truncation import after_invariants, before_invariants, keep_best, reach_of
 from logitsmith.kernels.cpu.weights import FIRST_DEPTH, LOG2_E, UNIT_SCALE, scale_of, scan
@@ -19,6 +29,7 @@ from logitsmith.kernels.rng import DRAW_LANE
 
 _job, _slot, _extra = record_reader(JOB), record_reader(SLOT), record_reader(EXTRA)
 _VALUES = len(Value)
+_CACHED_BYTES = 2**24  # a larger export would have left the cache before anyone reads it
 
 
 @inlined
@@ -44,8 +55,9 @@ def _early_scales(slot: Slot, observes: bool, draws: bool) -> tuple[float, float
             moment_scale = first_scale
         else:
             scale = first_scale
-    needs_total = slot.epsilon_cutoff > 0 or slot.xtc_probability > 0 or slot.observed or mode == Mode.PROCESSED.value
-    reach = math.inf if needs_total and slot.top_p == 1 else FIRST_DEPTH * LOG2_E / scale
+    needs_total = slot.xtc_probability > 0 or slot.observed != 0 or mode == Mode.PROCESSED.value
+    cuts_first = slot.top_p < 1 or slot.epsilon_cutoff > 0  # and these make do with bounds on the total
+    reach = math.inf if needs_total and not cuts_first else FIRST_DEPTH * LOG2_E / scale
     if stats or mode == Mode.TEMPERATURE.value:
         scale, reach = own_scale, math.inf
     elif mode == Mode.RAW.value and scale in (STALE, UNIT_SCALE):
@@ -150,9 +162,10 @@ def _run(job: Any, index: int, raw: Row, row: Row) -> int:
     if job.stage == SAMPLE:
         _finish(job, number, slot, raw, row, temperature)
     else:
-        output = floats(job.exported + index * job.vocab_size * 4)
-        mask = job.exported_masks and job.exported_masks + index * ((job.vocab_size + 31) // 32) * 4
-        report.export(row, temperature, job.stage == Stage.FINAL.value, output, mask, job.vocab_size)
+        size, mask_bytes = job.vocab_size, (job.vocab_size + 31) // 32 * 4
+        output, past_cache = floats(job.exported + index * size * 4), job.count * size * 4 > _CACHED_BYTES
+        report.export(row, temperature, job.stage == Stage.FINAL.value, output, size, past_cache)
+        move(job.exported_masks + index * mask_bytes, address_of(row.keys), mask_bytes)
     return Status.OK.value
 
 

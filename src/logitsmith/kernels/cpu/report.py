@@ -7,10 +7,10 @@ import numpy as np
 
 from logitsmith.kernels.backend import SCALED_LIMIT
 from logitsmith.kernels.cpu.compiler import inlined, kernel, spliced
-from logitsmith.kernels.cpu.memory import AHEAD, Doubles, Floats, Longs, address_of, floats, halves, move, prefetch
-from logitsmith.kernels.cpu.row import BLOCK, LARGEST, Row, list_blocks, logit_at, peak_of, read
+from logitsmith.kernels.cpu.memory import AHEAD, Doubles, Floats, Longs, address_of, floats, halves, move
+from logitsmith.kernels.cpu.row import BLOCK, LARGEST, Row, list_blocks, logit_at, peak_of, prefetch_block, read
 from logitsmith.kernels.cpu.selection import cut_at_count, kept_lanes
-from logitsmith.kernels.cpu.vector import LANES, count_bits, load, lowest_bit, maximum, store, where
+from logitsmith.kernels.cpu.vector import LANES, count_bits, load, lowest_bit, maximum, store, store_past_cache, where
 from logitsmith.kernels.cpu.weights import UNIT_SCALE, exp2, exponents, scale_of, total_weight, weight_and_depth
 from logitsmith.kernels.layout import Value
 
@@ -98,23 +98,27 @@ def statistics(row: Row, temperature: float, token: int, values: Doubles) -> Non
 
 
 @kernel
-def export(row: Row, temperature: float, as_probabilities: bool, output: Floats, mask: int, vocab_size: int) -> None:
-    """Write the row divided by the temperature, or its softmax. A `mask` other than 0 gets the live tokens' bits."""
+def export(row: Row, temperature: float, as_probabilities: bool, output: Floats, size: int, past_cache: bool) -> None:
+    """Write the row divided by the temperature, or its softmax. The live tokens' bit mask is left in `row.keys`."""
     peak, scale = peak_of(row), scale_of(temperature)
     shift = peak if temperature != 1 and abs(peak) > SCALED_LIMIT * temperature else 0.0
     factor = 1 / total_weight(row, scale) if as_probabilities else min(1 / temperature, LARGEST)
-    whole_blocks, pieces = vocab_size // BLOCK, halves(address_of(row.keys))
+    whole_blocks, pieces = size // BLOCK, halves(address_of(row.keys))
     for block in range(row.blocks):
         values = read(row, block) if row.maxima[block] > -math.inf else row.nothing
         target = floats(address_of(output) + block * BLOCK * 4) if block < whole_blocks else row.weights
+        streams = past_cache and block < whole_blocks and address_of(output) % 64 == 0
+        if not streams:
+            prefetch_block(address_of(target) + AHEAD)
         for index in range(0, BLOCK, LANES):
-            prefetch(address_of(target) + index * 4 + AHEAD)
             logits = load(values, index)
             pieces[(block * BLOCK + index) // LANES] = logits > -math.inf
             if as_probabilities:
-                store(target, index, exp2(exponents(logits, peak, scale)) * factor)
+                result = exp2(exponents(logits, peak, scale)) * factor
             else:
-                store(target, index, where(logits > -math.inf, maximum((logits - shift) * factor, -LARGEST), -math.inf))
-    move(address_of(output) + whole_blocks * BLOCK * 4, address_of(row.weights), vocab_size % BLOCK * 4)
-    if mask:
-        move(mask, address_of(pieces), (vocab_size + 31) // 32 * 4)
+                result = where(logits > -math.inf, maximum((logits - shift) * factor, -LARGEST), -math.inf)
+            if streams:
+                store_past_cache(target, index, result)
+            else:
+                store(target, index, result)
+    move(address_of(output) + whole_blocks * BLOCK * 4, address_of(row.weights), size % BLOCK * 4)

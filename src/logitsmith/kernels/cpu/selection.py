@@ -84,7 +84,7 @@ def _weigh_list(row: Row, length: int, centre: float, scale: float) -> float:
 
 
 @kernel
-def _gather(row: Row, centre: float, low: float, high: float, stride: int) -> int:
+def gather(row: Row, centre: float, low: float, high: float, stride: int) -> int:
     """List in `row.keys` the logits whose key is from `low` up to, but not including, `high`."""
     length, bound = 0, splat(max(low, -LARGEST))
     count = list_blocks(row, _least_logit(centre, low))
@@ -168,7 +168,7 @@ def _estimate(row: Row, centre: float, high: float, scale: float, share: float) 
     """By a sample, the key down to which the tokens below `high` hold `share` of their weight."""
     if not 0 < share < 1:
         return high if share <= 0 else -math.inf
-    length = _gather(row, centre, -math.inf, high, _SAMPLED)
+    length = gather(row, centre, -math.inf, high, _SAMPLED)
     weight = _weigh_list(row, length, centre, scale)
     return _select(row, length, share * weight).key if share * weight > 0 else -math.inf
 
@@ -183,7 +183,7 @@ def cut_at_weight(row: Row, centre: float, scale: float, target: float, total: f
     """
     high, above, attempts = math.inf, 0.0, 0
     while True:
-        length = _gather(row, centre, low, high, 1)
+        length = gather(row, centre, low, high, 1)
         weight = _weigh_list(row, length, centre, scale)
         if above + weight >= target or not low > -LARGEST:
             return _select(row, length, target - above)

@@ -9,7 +9,16 @@ from logitsmith.kernels.cpu.draw import uniform
 from logitsmith.kernels.cpu.hot import HOT, keep_weight, weight_and_mean
 from logitsmith.kernels.cpu.memory import Slot
 from logitsmith.kernels.cpu.row import BLOCK, LARGEST, Row, largest, list_blocks, peak_of, read, writable
-from logitsmith.kernels.cpu.selection import ALL_TIES, BY_LOGIT, Cut, cut_at_count, cut_at_logit, cut_at_weight, keep
+from logitsmith.kernels.cpu.selection import (
+    ALL_TIES,
+    BY_LOGIT,
+    Cut,
+    cut_at_count,
+    cut_at_logit,
+    cut_at_weight,
+    gather,
+    keep,
+)
 from logitsmith.kernels.cpu.vector import LANES, count_bits, load, lowest_bit, multiply_add, splat, sum_lanes, where
 from logitsmith.kernels.cpu.weights import UNIT_SCALE, scale_of, total_weight, weight_and_depth, weight_bounds
 from logitsmith.kernels.rng import XTC_LANE
@@ -96,6 +105,14 @@ def _total_and_depth(row: Row, temperature: float) -> tuple[float, float]:
 
 
 @inlined
+def _bounds(row: Row, temperature: float, attempt: int) -> tuple[float, float]:
+    """As `weight_bounds`."""
+    if temperature > HOT:
+        return weight_and_mean(row, temperature)[0], 0.0
+    return weight_bounds(row, scale_of(temperature), attempt)
+
+
+@spliced
 def _nucleus(row: Row, share: float, total: float, temperature: float) -> Cut:
     # The nucleus nearly always ends above 1/16 of the weight to be dropped.
     low = min(_logit_of(row, (1 - share) * total / 16, temperature), peak_of(row))
@@ -104,22 +121,35 @@ def _nucleus(row: Row, share: float, total: float, temperature: float) -> Cut:
 
 @spliced
 def _top_p(row: Row, share: float, temperature: float) -> None:
-    if temperature > HOT:
-        total = weight_and_mean(row, temperature)[0]
-        keep_weight(row, BY_LOGIT, _nucleus(row, share, total, temperature).key, share * total, temperature)
-        return
-    # A larger total never keeps less, so a cut that both bounds give is the true total's too.
+    """A larger total never keeps less, so a cut that both bounds on the total give is the true total's too."""
     attempt, promising = 0, 1 - share  # the most doubt at which it is worth looking for the cuts
     while True:
-        total, doubt = weight_bounds(row, scale_of(temperature), attempt)
+        total, doubt = _bounds(row, temperature, attempt)
         if doubt <= promising:
             cut = _nucleus(row, share, total, temperature)
             last_weight = math.exp((cut.key - peak_of(row)) / temperature)
             if doubt == 0 or (doubt < last_weight and cut == _nucleus(row, share, total + doubt, temperature)):
-                keep(row, BY_LOGIT, cut)
-                return
+                break
             promising = min(doubt, last_weight) / 4
         attempt += 1
+    if temperature > HOT:
+        keep_weight(row, BY_LOGIT, cut.key, share * total, temperature)
+    else:
+        keep(row, BY_LOGIT, cut)
+
+
+@spliced
+def _epsilon(row: Row, cutoff: float, temperature: float) -> None:
+    """The cut is settled once no logit lies between the cuts that the two bounds on the total give."""
+    attempt = 0
+    while True:
+        total, doubt = _bounds(row, temperature, attempt)
+        low = cut_at_logit(row, _logit_of(row, cutoff * total, temperature))
+        high = cut_at_logit(row, _logit_of(row, cutoff * (total + doubt), temperature))
+        if doubt == 0 or gather(row, BY_LOGIT, low.key, high.key, 1) == 0:
+            break
+        attempt += 1
+    keep(row, BY_LOGIT, low)
 
 
 @spliced
@@ -192,7 +222,7 @@ def after_invariants(row: Row, slot: Slot, temperature: float) -> float:
     if slot.typical_p < 1:
         _typical(row, slot.typical_p, temperature)
     if slot.epsilon_cutoff > 0:
-        _keep_from(row, _logit_of(row, slot.epsilon_cutoff * _total(row, temperature), temperature))
+        _epsilon(row, slot.epsilon_cutoff, temperature)
     if slot.eta_cutoff > 0:
         total, depth = _total_and_depth(row, temperature)
         weight = min(slot.eta_cutoff * total, math.sqrt(slot.eta_cutoff) * math.exp(-depth))

@@ -195,6 +195,20 @@ def store(_: Any, floats: Any, index: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def store_past_cache(_: Any, floats: Any, index: Any, vector: Any) -> Any:
+    """A non-temporal store, which does not read the cache line first. The address must be a multiple of 64.
+
+    Other threads see it only after this one's next atomic operation.
+    """
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        written = builder.store(arguments[2], _address(builder, arguments, _FLOATS), align=64)
+        written.set_metadata("nontemporal", builder.module.add_metadata([_int(1)]))
+
+    return types.void(floats, types.int64, VECTOR), lower
+
+
+@intrinsic
 def store_packed(_: Any, floats: Any, index: Any, bits: Any, vector: Any) -> Any:
     """Store the lanes `bits` next to each other. The rest of a vector's room is overwritten with anything."""
 

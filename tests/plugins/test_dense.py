@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from logitsmith import SamplingParams
+from logitsmith import Sampler, SamplingParams
 from tests.plugins.parts import FALLING, GREEDY, dense, drawn_from, loaded, softmax, sparse, step, tokens, using
 
 INF = math.inf
@@ -22,8 +22,8 @@ def test_one_call_gets_its_own_requests_rows_and_no_others_leave_the_kernel(monk
     sampler = loaded([recorder("see", calls)], 2)
     for number in range(4):
         sampler.add(number, using("see") if number % 2 else GREEDY, prompt_ids=[0] * number)
-    export = sampler._backend.export
-    monkeypatch.setattr(sampler._backend, "export", lambda *args: exported.append(args[3].tolist()) or export(*args))
+    backend, export = sampler._backend, sampler._backend.export_with_masks
+    monkeypatch.setattr(backend, "export_with_masks", lambda *args: exported.append(args[3].tolist()) or export(*args))
     sampler.step(torch.arange(8.0).reshape(4, 2).bfloat16(), [3, 2, 1, 0])
     sampler.step(torch.zeros(2, 2), [0, 2])
     assert calls == [([[0, 1], [4, 5]], [[0, 0, 0], [0]])]
@@ -92,3 +92,21 @@ def test_a_tensor_that_the_processor_keeps_is_not_written_to():
     kept = torch.tensor([[0.0, 0.0, 5.0, 9.0]])
     sampler = loaded([dense("fixed", lambda *_: kept)], a=using("fixed", allowed_token_ids=[0, 2]))
     assert tokens(sampler, "a") == [2] and kept.tolist() == [[0, 0, 5, 9]]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+@pytest.mark.parametrize(
+    ("value", "cause"), [(math.nan, "'spoil' gave a logit of NaN"), (-INF, "after processor 'spoil'")]
+)
+@pytest.mark.parametrize("order", [["spoil"], ["negate", "spoil"], ["spoil", "negate"], ["spoil", "late"]], ids=str)
+def test_a_fault_is_laid_at_the_processor_that_made_it(backend, value, cause, order):
+    spoil, late = (
+        dense("spoil", lambda logits, _: logits.fill_(value)),
+        dense("late", lambda *_: None, after_truncation=True),
+    )
+    classes = {each.name: each for each in (spoil, late, Negate)}
+    sampler = Sampler(4, backend=backend, processors=[classes[name] for name in dict.fromkeys([*order, "negate"])])
+    sampler.add("a", using(*order))
+    sampler.add("b", using("negate"))
+    drawn = step(sampler, "ab")
+    assert drawn.token_ids.tolist() == [-1, 3] and cause in drawn.errors["a"]

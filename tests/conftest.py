@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -5,6 +7,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+if os.environ.get("TRITON_INTERPRET") == "1":
+    from tests.kernels import interpreter
+
+    interpreter.adapt()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -76,12 +76,16 @@ class Target:
     def tensor(self, rows, dtype=torch.float32):
         return torch.as_tensor(np.asarray(rows, np.float64)).to(self.device, dtype)
 
+    def here(self, logits):
+        """A copy is contiguous: on a GPU each layout costs a build of the kernels, so only test_rows.py tries them."""
+        return logits if logits.device.type == self.device else logits.contiguous().to(self.device)
+
     def step(self, logits, requests):
-        return self.sampler(logits.shape[1], requests).step(logits.to(self.device), range(len(requests)))
+        return self.sampler(logits.shape[1], requests).step(self.here(logits), range(len(requests)))
 
     def probabilities(self, logits, requests):
         sampler = self.sampler(logits.shape[1], requests)
-        return sampler.probabilities(logits.to(self.device), range(len(requests))).double().cpu().numpy()
+        return sampler.probabilities(self.here(logits), range(len(requests))).double().cpu().numpy()
 
 
 # Triton's interpreter and compiler cannot share a process, so gpu/test_without_a_gpu.py runs these in another.

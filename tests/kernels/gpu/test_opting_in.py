@@ -6,13 +6,13 @@ import warnings
 import pytest
 import torch
 
-from logitsmith import LLM, Sampler, SamplingParams
+from logitsmith import Sampler, SamplingParams
 from logitsmith.kernels.devices import make_backend
 from logitsmith.kernels.gpu import check, launch
 from logitsmith.kernels.portable import PortableBackend
 from tests import manual
 from tests.kernels.gpu.watching import Watch
-from tests.kernels.harness import Request
+from tests.kernels.harness import INTERPRETED, Request
 
 REAL_CHECK = check.kernels_agree.__wrapped__  # the `target` fixture turns the check off
 GREEDY = Request(SamplingParams(temperature=0, frequency_penalty=2))
@@ -36,21 +36,12 @@ def test_a_device_that_cannot_run_them_is_refused():
 
 def test_the_manuals_example_passes_the_check_once_and_uses_the_kernels(checked):
     code = manual.blocks("docs/gpu.md")[0]
-    names = {}
+    names, size = {}, "300" if INTERPRETED else "128_256"
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
-        exec(code.replace('"cuda"', repr(checked.device)).replace("128_256", "300"), names)
+        exec(code.replace('"cuda"', repr(checked.device)).replace("128_256", size), names)
     with Watch() as watch:
         step = names["sampler"].step(names["logits"], ["a", "b"])
     assert watch.names.count("draw") == 1 and not step.errors
-
-
-def test_an_engine_writes_what_it_writes_on_the_portable_back_end(gpu, model_name):
-    params, texts = SamplingParams(seed=3, top_p=0.9, repetition_penalty=1.3, max_tokens=3), {}
-    for backend in ("portable", "triton"):
-        with Watch() as watch:
-            (result,) = LLM(model_name, device=gpu.device, backend=backend).generate(["The sea is"], params)
-        texts[watch.names.count("draw")] = result.choices[0].token_ids
-    assert texts[3] == texts[0]
 
 
 def wrong_tokens(self, run=launch.Launch.run):

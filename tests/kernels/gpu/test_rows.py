@@ -7,6 +7,7 @@ import torch
 from logitsmith import SamplingParams
 from logitsmith.kernels.gpu.records import BLOCK, CHUNK
 from tests.kernels.harness import Request, check_step
+from tests.kernels.strategies import LAYOUTS, laid_out, make_row
 
 CHUNK_TOKENS = CHUNK.value * BLOCK.value
 
@@ -31,6 +32,15 @@ def test_offsets_past_int32(gpu, strides):
     logits.copy_(torch.tensor([[1, 2, 3], [6, 5, 4], [7, 8, 9]]))
     step = gpu.step(logits, [Request(SamplingParams(temperature=0, stats=True))] * 3)
     assert step.logits.tolist() == [3, 6, 9]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_logits_are_read_where_they_lie(gpu, layout):
+    generator = np.random.default_rng(0)
+    rows = torch.stack([make_row(shape, 1000, generator, torch.bfloat16) for shape in ("peaked", "tied")])
+    params = SamplingParams(seed=0, top_p=0.9, repetition_penalty=1.2, logprobs=3, stats=True)
+    logits, requests = laid_out(rows.to(gpu.device), layout), [Request(params, list(range(0, 1000, 7)))] * 2
+    check_step(gpu.step(logits, requests), logits, requests)
 
 
 def test_more_entries_than_a_program_takes_at_once(gpu):

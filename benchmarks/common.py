@@ -19,11 +19,15 @@ def parser_with(description: str, **defaults: int | str) -> argparse.ArgumentPar
     return parser
 
 
-def print_table(title: str, headings: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
-    """In Markdown, ready for the manual."""
+def markdown_table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     headings = list(headings)
     lines = (headings, ["---", *["--:"] * (len(headings) - 1)], *rows)
-    print(f"\n{title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def print_table(title: str, headings: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
+    """In Markdown, ready for the manual."""
+    print(f"\n{title}\n", markdown_table(headings, rows), sep="\n", flush=True)
 
 
 def ms(seconds: float, digits: int = 2) -> str:

@@ -1,0 +1,1 @@
+"""One command for all that needs a CUDA device. See docs/gpu.md."""

@@ -56,7 +56,7 @@ def main() -> int:
     if machine.verdict != PASSED:
         parser.exit(2, f"The run could not start ({machine.verdict}).\n{machine.output.strip()}\n")
     [described] = machine.of_kind("passed")
-    results = {each.name: Result(each.name, "not finished") for each in (*TESTS, TIMINGS)}
+    results = {name: Result(name, "not finished") for name in [*(each.name for each in TESTS), TIMINGS.name]}
     try:
         for result in run_parts(deadline, options.jobs):
             results[result.name] = result

@@ -30,6 +30,7 @@ def generate(folder, **options):
     with Watch() as watch:
         results = llm.generate(random_prompts(31, 30, 5), params)
     assert_idle(llm._engine)
+    assert llm._engine.counts().preemptions
     assert ("draw" in watch.names) == (options.get("backend") == "triton")
     outputs = [choice.token_ids for result in results for choice in result.choices]
     assert [len(output) for output in outputs] == [LENGTH] * 4

@@ -46,6 +46,12 @@ def test_the_kernels_pass_their_tests_in_the_interpreter(pytestconfig):
     assert "skipped" not in report.splitlines()[-1]
 
 
+def test_records_and_late_stages_pass_their_tests_in_the_interpreter(pytestconfig):
+    chosen = ["tests/records", "-k", "triton", "-W", "error:the Triton kernels failed their check"]
+    report = run(pytestconfig.rootpath, "pytest", "-q", "-p", "no:cacheprovider", *chosen, TRITON_INTERPRET="1")
+    assert "skipped" not in report.splitlines()[-1]
+
+
 @pytest.mark.parametrize("build", BUILDS, ids="-".join)
 def test_every_kernel_compiles_without_spilling(compiled, build):
     kernels = json.loads(compiled[build].result())

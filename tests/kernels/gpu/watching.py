@@ -1,5 +1,6 @@
 """Sees what a step asks of the device: its launches, and every torch call between them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +16,14 @@ class Launched(NamedTuple):
     args: tuple[Any, ...]
     options: dict[str, Any]
 
-    def run(self):
+    def run(self) -> None:
         self.kernel.run(*self.args, grid=self.grid, warmup=False, **self.options)
 
 
 class Watch(TorchFunctionMode):
     """With `execute` off, launches are only recorded, as they are while a graph is captured."""
 
-    def __init__(self, *, execute=True):
+    def __init__(self, *, execute: bool = True) -> None:
         super().__init__()
         self.launches, self.calls, self.largest = [], [], 0
         self._execute, self._launching = execute, False
@@ -64,7 +65,7 @@ class Watch(TorchFunctionMode):
 class Graph:
     """A CUDA graph of some work, or in the interpreter its launches, to be run again with the same arguments."""
 
-    def __init__(self, work, device):
+    def __init__(self, work: Callable[[], object], device: str) -> None:
         self._work = work  # keeps alive the memory that the launches point to
         self._graph = torch.cuda.CUDAGraph() if device == "cuda" else None
         with torch.cuda.graph(self._graph) if self._graph else Watch(execute=False) as self._watch:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from benchmarks.gpu.runner import Part
+from benchmarks.gpu.runner import ROOT, Part
 
 # Falling back to the portable back end would pass any test, and would be timed as the kernels.
 _NO_FALLBACK = ("-W", "error:the Triton kernels failed their check")
@@ -11,6 +11,9 @@ _GPU = "tests/kernels/gpu/test_{}.py".format
 _KERNELS = "tests/kernels/test_{}.py".format
 _REFERENCE, _RECORDS = _KERNELS("against_reference"), "tests/records"
 _ENGINE_ON_ANY_TARGET = f"{_GPU('engine')}::test_it_writes_what_it_writes_on_the_cpu"
+_ELSEWHERE = ("opting_in", "launches", "cuda", "engine", "features", "rows", "memory", "without_a_gpu")
+# Whatever has no part of its own, so that a new file of tests is never left out.
+_OTHERS = sorted({str(path.relative_to(ROOT)) for path in ROOT.glob(_GPU("*"))} - {_GPU(name) for name in _ELSEWHERE})
 _CPU_ONLY = "thread_count"  # it would skip, which counts as a failure
 
 MACHINE = Part("The machine", ("-m", "benchmarks.gpu.machine"), 60)
@@ -37,7 +40,7 @@ TESTS = [
     Tests("The check on first use", [_GPU("opting_in")], "manual"),
     Tests("Launches, waits and graph replay", [_GPU("launches")], "captured or read_nothing_back"),
     Tests("A busy stream, and a real capture", [_GPU("cuda")], needs_cuda=True),
-    Tests("Runs of steps, with churn", [_GPU("steps")], "drafts"),
+    Tests("Runs of steps, with churn", _OTHERS, "commit_rewind"),
     Tests("The engine, on a tiny model", [_GPU("engine")], "bfloat16"),
     Tests("Records, settings and late stages", [_GPU("features"), _RECORDS], "company and adaptive_p"),
     Tests(

@@ -1,5 +1,6 @@
 """The record of one token."""
 
+import struct
 from dataclasses import dataclass, field, fields
 from itertools import zip_longest
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 LOGPROB_BYTES = 12  # of one entry in a packed `top`: a float64 and an int32
+_TOP_ENTRY = np.dtype([("logprob", "f8"), ("token_id", "i4")])
+_TOP_READER = struct.Struct("=di")
 IMPOSSIBLE = -9999.0  # for a logprob of minus infinity, which JSON lacks; it is OpenAI's stand-in
 
 
@@ -33,9 +36,34 @@ class TokenDetail:
     sampling_mask: list[int] | None = None  # with `return_sampling_mask`: the ids that could be drawn, in order
 
 
+class _Unfrozen:
+    """A `TokenDetail` while it is being filled. A frozen dataclass sets each field through a call, which is slow."""
+
+    __slots__ = vars(TokenDetail)["__slots__"]
+
+
+def new_detail(token_id: int, values: list[Any], top: Any, notes: dict[str, Any], sampling_mask: Any) -> TokenDetail:
+    """As the class would make it, in a fifth of the time. `values` are the numbers after `token_id`, in order."""
+    new: Any = _Unfrozen()
+    new.token_id, new.top, new.notes, new.sampling_mask = token_id, top, notes, sampling_mask
+    new.logprob, new.rank, new.logit, new.entropy, new.log_z, new.log_z_temperature = values
+    new.__class__ = TokenDetail
+    detail: TokenDetail = new
+    return detail
+
+
 def packed_top(token_ids: ArrayLike, logprobs: ArrayLike) -> Any:
     """A value for `TokenDetail.top` that becomes a dict when it is first read. A dict takes 100 bytes an entry."""
-    return np.asarray(logprobs, np.float64).tobytes() + np.asarray(token_ids, np.int32).tobytes()
+    entries = np.empty(np.shape(token_ids), _TOP_ENTRY)
+    entries["token_id"], entries["logprob"] = token_ids, logprobs
+    return entries.tobytes()
+
+
+def packed_tops(token_ids: NDArray[np.int64], logprobs: NDArray[np.float64]) -> list[Any]:
+    """`packed_top` of each row, without the padding of negative ids at its end."""
+    packed, width = packed_top(token_ids, logprobs), token_ids.shape[1] * LOGPROB_BYTES
+    counts = (token_ids >= 0).sum(1).tolist()
+    return [packed[row * width : row * width + count * LOGPROB_BYTES] for row, count in enumerate(counts)]
 
 
 def peek_top(detail: TokenDetail) -> dict[int, float]:
@@ -58,9 +86,7 @@ def peek_mask(detail: TokenDetail) -> NDArray[np.int32] | None:
 
 
 def _unpacked(top: bytes) -> dict[int, float]:
-    count = len(top) // LOGPROB_BYTES
-    token_ids, logprobs = np.frombuffer(top, np.int32, offset=8 * count), np.frombuffer(top, np.float64, count)
-    return dict(zip(token_ids.tolist(), logprobs.tolist(), strict=True))
+    return {token_id: logprob for logprob, token_id in _TOP_READER.iter_unpack(top)}
 
 
 def _read_top(detail: TokenDetail) -> Any:

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 
 from logitsmith.contracts import TokenDetail
-from logitsmith.contracts.detail import packed_top
+from logitsmith.contracts.detail import new_detail, packed_tops
 from logitsmith.kernels.backend import Array, Outcome
 from logitsmith.kernels.layout import NONE, Status, Value
+
+_REPORTED = np.array([column for column in Value if column != Value.SAMPLED_LOGPROB])  # in `TokenDetail`'s order
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -66,11 +68,12 @@ class Step:
     for the value, or failed.
     """
 
-    __slots__ = ("_may_stop", "_outcome", "_result", "token_ids")
+    __slots__ = ("_details", "_may_stop", "_outcome", "_result", "token_ids")
 
     def __init__(self, outcome: Outcome, result: StepResult | Callable[[], StepResult], may_stop: bool = True) -> None:
         """On a device the result is not yet known, and comes as a function that waits for it."""
         self._outcome, self._result, self._may_stop = outcome, result, may_stop
+        self._details: _Details | None = None
         self.token_ids: torch.Tensor = _copy(outcome.tokens)  # int64 [rows]; -1 for a row that failed
 
     logprobs = _column(Value.LOGPROB, "Each chosen token's logprob.")
@@ -115,9 +118,9 @@ class Step:
 
     def detail(self, row: int) -> TokenDetail:
         """What the row's request asked to know of its token."""
-        result = self._wait()
-        row = range(len(result.outcome.tokens))[row]
-        return _token_detail(result.outcome, row, dict(result.notes.get(row, ())), result.sampling_masks.get(row))
+        if self._details is None:
+            self._details = _Details(self._wait())
+        return self._details.of_row(row)
 
     def _wait(self) -> StepResult:
         if not isinstance(self._result, StepResult):
@@ -129,13 +132,29 @@ class Step:
         return self._result
 
 
-def _token_detail(outcome: Outcome, row: int, notes: dict[str, Any], mask: Any) -> TokenDetail:
-    token = int(outcome.tokens[row])
-    if token == NONE:
-        return TokenDetail(NONE)
-    logprob, rank, _, logit, entropy, log_z, scaled = (None if v != v else v for v in outcome.values[row].tolist())
-    top = None
-    if rank is not None:
-        count = np.count_nonzero(outcome.top_tokens[row] != NONE)  # the padding comes last
-        rank, top = int(rank), packed_top(outcome.top_tokens[row, :count], outcome.top_logprobs[row, :count])
-    return TokenDetail(token, logprob, rank, top, logit, entropy, log_z, scaled, notes, mask)
+class _Details:
+    """A step's results as Python values. NumPy converts all the rows in about the time that it takes for three."""
+
+    __slots__ = ("_masks", "_notes", "_rows", "_tokens", "_tops", "_values")
+
+    def __init__(self, result: StepResult) -> None:
+        outcome: Any = result.outcome
+        self._notes, self._masks = result.notes, result.sampling_masks
+        self._tokens: list[int] = outcome.tokens.tolist()
+        self._rows = range(len(self._tokens))
+        values = outcome.values[:, _REPORTED]
+        objects = values.astype(object)
+        objects[np.isnan(values)] = None
+        self._values: list[list[Any]] = objects.tolist()
+        has_tops = outcome.top_tokens.size > 0
+        self._tops = packed_tops(outcome.top_tokens, outcome.top_logprobs) if has_tops else [b""] * len(self._rows)
+
+    def of_row(self, row: int) -> TokenDetail:
+        row = self._rows[row]
+        token, values, top = self._tokens[row], self._values[row], None
+        if token == NONE:
+            return TokenDetail(NONE)
+        if (rank := values[1]) is not None:
+            values[1], top = int(rank), self._tops[row]
+        notes = self._notes.get(row)
+        return new_detail(token, values, top, dict(notes) if notes else {}, self._masks.get(row))

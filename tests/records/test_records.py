@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from logitsmith import InvalidRequest, Processor, SamplingParams
+from logitsmith import InvalidRequest, Processor, SamplingParams, TokenDetail
 from logitsmith.contracts.records import Records, RecordStore, pack
 from tests.kernels import reference
 from tests.kernels.harness import TARGETS
@@ -69,6 +69,32 @@ def test_a_token_is_described_exactly_and_the_reply_is_as_without_the_observer(t
     assert dict(record.pop("top")) == pytest.approx({each: raw.logprobs[each] for each in raw.order[:3]}, abs=1e-5)
     wanted = {"logprob": raw.logprobs[token], "entropy": raw.entropy, "log_z": raw.log_z, "token_id": token}
     assert record == pytest.approx({**wanted, "sampled_logprob": expected.final.logprobs[token], "length": 0}, abs=1e-5)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_raw_values_take_no_second_pass_and_reach_only_a_reply_that_asks(target, monkeypatch):
+    class Raw(Processor):
+        name = "raw"
+
+        def observe_token(self, history, token):
+            token.keep([token.logprob, token.entropy, token.log_z])
+
+    sampler, logits = target.sampler(SIZE, processors=[Raw]), logits_after([])
+    plain = SamplingParams(seed=1, temperature=0.6, top_p=0.7, logit_bias={5: 6})
+    for stats in (False, True):
+        sampler.add(stats, plain.replace(stats=stats, processors={"raw": {}}))
+    backend, passes = sampler._pipeline._backend, []
+    sample = backend.sample
+    monkeypatch.setattr(backend, "sample", lambda *arguments: passes.append(1) or sample(*arguments))
+    step = sampler.step(logits.expand(2, -1).to(target.device), [False, True])
+    assert len(passes) == 1
+    for column in (step.logits, step.entropy, step.log_z, step.log_z_temperature):
+        assert column.isnan().tolist() == [True, False]
+    raw, token = reference.expect(logits.numpy(), plain).raw, step.detail(1).token_id
+    assert step.detail(0) == TokenDetail(token)
+    for stats in (False, True):
+        [record] = sampler.snapshot(stats).records["raw"]
+        assert record == pytest.approx([raw.logprobs[token], raw.entropy, raw.log_z], abs=1e-5)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)

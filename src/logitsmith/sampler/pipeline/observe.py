@@ -1,6 +1,6 @@
 """Shows each drawn token to the processors that observe tokens, before anything is committed."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,17 +14,13 @@ from logitsmith.kernels.survivors import survivors
 from logitsmith.params import SamplingParams
 from logitsmith.sampler.admission.plan import make_plan
 from logitsmith.sampler.failures import RowFailure
-from logitsmith.sampler.instance import ProcessorInstance
 from logitsmith.sampler.observations import Observation
 from logitsmith.sampler.pipeline.inputs import StepInputs
 from logitsmith.sampler.step import blank
 
+_SAMPLED, _LOGIT, _ENTROPY, _LOG_Z = map(int, (Value.SAMPLED_LOGPROB, Value.LOGIT, Value.ENTROPY, Value.LOG_Z))
 
-class _RawValues(NamedTuple):
-    logprob: float
-    entropy: float
-    log_z: float
-    top: list[tuple[int, float]]
+_Top = list[tuple[int, float]]  # token ids and their raw logprobs, likeliest first
 
 
 class TokenObserver:
@@ -34,33 +30,42 @@ class TokenObserver:
 
     def run(self, logits: torch.Tensor, inputs: StepInputs, outcome: Outcome) -> None:
         """Fill `inputs.observed`. A row whose processor raises is failed, and loses its token."""
-        tokens, sampled = outcome.tokens.tolist(), outcome.values[:, Value.SAMPLED_LOGPROB].tolist()
-        drawn = {row: tokens[row] for row in inputs.layout.observed_rows if tokens[row] != NONE}
-        raw_values, observed = self._measure(logits, inputs, drawn), {}
-        for row, token in drawn.items():
+        owners, tokens, values = inputs.layout.owners, outcome.tokens.tolist(), outcome.values.tolist()
+        rows = [row for row in inputs.layout.observed_rows if tokens[row] != NONE]
+        if hidden := [row for row in rows if owners[row].hides_stats]:
+            outcome.values[hidden, _LOGIT:] = np.nan  # what processors observe adds nothing to the reply
+        tops = self._measure(logits, inputs, [row for row in rows if owners[row].observed_top > 0], tokens, values)
+        observed = {}
+        for row in rows:
             try:
-                observed[row] = _observe(inputs, row, token, sampled[row], raw_values.get(row))
+                observed[row] = _observe(inputs, row, tokens[row], values[row], tops.get(row))
             except RowFailure as failure:
                 inputs.fail(row, failure)
                 blank(outcome, [row])
         inputs.observed = observed
-        for row in inputs.layout.observed_rows:
-            observations = inputs.layout.owners[row].observations
-            if observations and row in observed:
-                observations.drawn = [observed[row]]
+        for row, observation in observed.items():
+            if observations := owners[row].observations:
+                observations.drawn = [observation]
 
-    def _measure(self, logits: torch.Tensor, inputs: StepInputs, drawn: dict[int, int]) -> dict[int, _RawValues]:
-        """A pass of its own, so that what processors observe cannot change what the reply reports."""
-        owners, size = inputs.layout.owners, self._vocabulary.size
-        tops = {row: min(owners[row].observed_top, size) for row in drawn if owners[row].observed_top != NONE}
-        if not tops:
+    def _measure(
+        self, logits: torch.Tensor, inputs: StepInputs, rows: list[int], tokens: list[int], values: list[list[float]]
+    ) -> dict[int, _Top]:
+        """The likeliest tokens of these rows. Their raw statistics are written to `values`.
+
+        This takes a pass of its own, since a slot has one list of the likeliest tokens, and that is the reply's.
+        """
+        if not rows:
             return {}
-        rows, slots = list(tops), np.full(len(logits), NONE, np.int64)
-        slots[rows] = [self._measuring_slot(top) for top in tops.values()]
-        outcome = self._backend.sample(logits, self._state, Rows(slots, max(tops.values())))
-        chosen = logits[rows, [drawn[row] for row in rows]].tolist()
+        counts = [min(inputs.layout.owners[row].observed_top, self._vocabulary.size) for row in rows]
+        slots = np.full(len(logits), NONE, np.int64)
+        slots[rows] = [self._measuring_slot(count) for count in counts]
+        outcome = self._backend.sample(logits, self._state, Rows(slots, max(counts)))
+        chosen, tops = logits[rows, [tokens[row] for row in rows]].tolist(), {}
         columns: Any = (each[rows].tolist() for each in (outcome.values, outcome.top_tokens, outcome.top_logprobs))
-        return dict(zip(rows, map(_raw_values, chosen, *columns), strict=True))
+        for row, logit, measured, top_tokens, top_logprobs in zip(rows, chosen, *columns, strict=True):
+            values[row][_LOGIT:] = logit, *measured[_LOGIT + 1 :]
+            tops[row] = [pair for pair in zip(top_tokens, top_logprobs, strict=True) if pair[0] != NONE]
+        return tops
 
     def _measuring_slot(self, top: int) -> int:
         """A slot that only describes the raw logits. No token is ever tallied in it, so any rows can share it."""
@@ -70,20 +75,21 @@ class TokenObserver:
         return self._measuring_slots[top]
 
 
-def _raw_values(logit: float, values: list[float], top_tokens: list[int], top_logprobs: list[float]) -> _RawValues:
-    top = [pair for pair in zip(top_tokens, top_logprobs, strict=True) if pair[0] != NONE]
-    return _RawValues(logit - values[Value.LOG_Z], values[Value.ENTROPY], values[Value.LOG_Z], top)
-
-
-def _observe(inputs: StepInputs, row: int, token_id: int, sampled: float, raw: _RawValues | None) -> Observation:
+def _observe(inputs: StepInputs, row: int, token_id: int, values: list[float], top: _Top | None) -> Observation:
     sequence, notes = inputs.layout.owners[row], inputs.notes.setdefault(row, {})
     position, records, stop = len(sequence.output), {}, None
     for instance in sequence.observers:
-        token = DrawnToken(token_id, sampled, notes.get(instance.name))
+        token = DrawnToken(token_id, values[_SAMPLED], notes.get(instance.name))
         if (given := inputs.dense_inputs.get((row, instance.name))) is not None:
             token.logprob_before_apply = _logprob(given, token_id)
-        if raw and instance.cls.observes_raw:
-            _describe(token, raw, instance)
+        if instance.cls.observes_raw:
+            token.logprob, token.entropy, token.log_z = (
+                values[_LOGIT] - values[_LOG_Z],
+                values[_ENTROPY],
+                values[_LOG_Z],
+            )
+            if top is not None and (count := instance.processor.observed_top):
+                token.top = dict(top[:count])
         instance.observe(token, notes)
         record, reason = answer_of(token)
         if record is not None:
@@ -97,9 +103,3 @@ def _logprob(row: torch.Tensor, token_id: int) -> float:
     """Relative to the largest logit, since beside a large one a float32 sum would lose the small terms."""
     values = row[survivors(row)]
     return float(row[token_id] - values.max() + values.log_softmax(0).max())
-
-
-def _describe(token: DrawnToken, raw: _RawValues, instance: ProcessorInstance) -> None:
-    token.logprob, token.entropy, token.log_z = raw.logprob, raw.entropy, raw.log_z
-    if count := instance.processor.observed_top:
-        token.top = dict(raw.top[:count])

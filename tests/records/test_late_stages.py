@@ -1,14 +1,16 @@
 """`edits.set`, dense processors after truncation, raw logits and sampling masks."""
 
 import dataclasses
+import math
 import pickle
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 
 from logitsmith import DenseProcessor, Processor, SamplingParams, TokenDetail
-from logitsmith.params.controls import StepSettings
+from logitsmith.params.controls import STEP_RANGES, StepSettings, step_settings
 from logitsmith.params.sampling import in_stages
 from tests.kernels import reference
 from tests.kernels.harness import TARGETS
@@ -50,6 +52,22 @@ def test_set_takes_every_temperature_and_truncation_parameter_with_its_range():
     schemas = SamplingParams.model_json_schema()["properties"]
     for name, schema in StepSettings.model_json_schema()["properties"].items():
         assert schema["anyOf"][0].items() <= schemas[name].items()
+
+
+@pytest.mark.parametrize("name", StepSettings.model_fields)
+def test_plain_settings_are_checked_just_as_the_model_checks_them(name):
+    def outcome(check, given):
+        try:
+            return repr(check(given))
+        except pydantic.ValidationError as error:
+            return str(error)
+
+    assert list(STEP_RANGES) == list(StepSettings.model_fields)
+    edges = [math.nextafter(edge, towards) for edge in (0, 1, math.inf) for towards in (-math.inf, edge, math.inf)]
+    for value in (*edges, -0.0, 0.5, math.nan, *range(-2, 3), 10**30, True, False, None, "1", np.float64(0.5)):
+        for given in ({name: value}, {"xtc_threshold": 0.5, name: value}, {name: value, "unknown": 0.5}):
+            expected = outcome(lambda given: StepSettings.model_validate(given).given(), given)
+            assert outcome(step_settings, given) == expected
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
@@ -152,6 +170,30 @@ def test_each_row_of_a_request_with_drafts_has_its_own_mask():
     step = sampler.step(logits, ["a"], drafts={"a": [1, 2]})
     assert [step.detail(row).sampling_mask for row in range(3)] == logits.topk(2).indices.sort().values.tolist()
     assert dataclasses.asdict(pickle.loads(pickle.dumps(step.detail(0)))) == dataclasses.asdict(step.detail(0))
+
+
+def test_a_parameter_that_two_processors_set_goes_back_to_the_requests_own():
+    sampler = sampler_with(Setter, LaterSetter)
+    both = {"setter": {"settings": {"top_k": 1}}, "later": {"settings": {"top_k": 2}}}
+    sampler.add("a", SamplingParams(top_k=5, processors=both))
+    assert sampler.probabilities(LOGITS, ["a"]).count_nonzero() == 2
+    sampler.commit(["a"], [0])
+    assert sampler.probabilities(LOGITS, ["a"]).count_nonzero() == 5
+
+
+def test_a_steps_details_are_frozen_and_each_is_the_callers_own():
+    sampler = sampler_with()
+    for request, logprobs in enumerate([3, None, 0, 1]):
+        sampler.add(request, SamplingParams(logprobs=logprobs, stats=logprobs == 1))
+    step = sampler.step(LOGITS.expand(4, -1), range(4))
+    details = [step.detail(row) for row in range(4)]
+    assert [each.top and len(each.top) for each in details] == [3, None, {}, 1]
+    assert details == [TokenDetail(**dataclasses.asdict(each)) for each in details]
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        details[0].rank = 0
+    details[3].top.clear()
+    details[3].notes["mine"] = 1
+    assert len(step.detail(-1).top) == 1 and not step.detail(-1).notes and type(step.detail(-1).rank) is int
 
 
 def test_a_detail_pickled_before_masks_existed_still_loads():

@@ -3,18 +3,21 @@
 import math
 import operator
 from array import array
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pydantic
 from numpy.typing import NDArray
 
 from logitsmith.kernels import bitmask
-from logitsmith.params.controls import StepSettings
+from logitsmith.params.controls import step_settings
 from logitsmith.params.errors import from_validation_error
 
 Ids = list[int] | NDArray[np.integer[Any]]
+_Edit = TypeVar("_Edit")
+ByRow = dict[int, list[tuple[str, _Edit]]]  # each edit comes after the name of the processor that asked for it
 
 _FEW = 256  # up to this many ids, Python checks them faster than NumPy can start
 _LARGEST = float(np.finfo(np.float32).max)
@@ -28,17 +31,18 @@ class Edits:
     ids, an integer array or tensor, or a boolean one with an item for each token of the vocabulary.
     """
 
-    __slots__ = ("_forced", "_masks", "_preferred", "_settings", "_source", "_tokens", "_values", "_vocab_size")
+    __slots__ = ("_forced", "_masks", "_preferred", "_row", "_settings", "_source", "_tokens", "_values", "_vocab_size")
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         # Biases, as the kernels read them; a ban is a bias of minus infinity. All rows of a step append to these.
         self._tokens, self._values = array("i"), array("f")
-        self._source = ""  # the processor that is editing. Its name goes with what it asks for, to explain a failure
-        self._masks: list[tuple[str, bitmask.Mask]] = []
-        self._forced: list[tuple[str, int]] = []
-        self._preferred: list[tuple[str, int]] = []
-        self._settings: list[tuple[str, dict[str, Any]]] = []
+        # The row and the processor that is editing it. Its name goes with what it asks for, to explain a failure.
+        self._row, self._source = 0, ""
+        self._masks: ByRow[bitmask.Mask] = defaultdict(list)
+        self._forced: ByRow[int] = defaultdict(list)
+        self._preferred: ByRow[int] = defaultdict(list)
+        self._settings: ByRow[dict[str, Any]] = defaultdict(list)
 
     def ban(self, token_ids: Any) -> None:
         """Forbid these tokens."""
@@ -73,28 +77,31 @@ class Edits:
 
     def allow(self, token_ids: Any) -> None:
         """Forbid every token but these."""
-        self._masks.append((self._source, bitmask.from_ids(self._ids(token_ids), self._vocab_size)))
+        mask = bitmask.from_ids(self._ids(token_ids), self._vocab_size)
+        self._masks[self._row].append((self._source, mask))
 
     def allow_mask(self, mask: Any) -> None:
         """As `allow`, with the tokens packed in 32-bit words: bit `t % 32` of word `t // 32` allows token t."""
         words, count = _array(mask), bitmask.words(self._vocab_size)
         if words.dtype not in (np.int32, np.uint32) or words.shape != (count,):
             raise ValueError(f"a bit mask must be {count} int32 words, got {words.dtype} of shape {words.shape}")
-        self._masks.append((self._source, words.astype(np.int32)))
+        self._masks[self._row].append((self._source, words.astype(np.int32)))
 
     def force(self, token_id: int) -> None:
         """Make this the next token. If it is masked, or another token is forced, the request fails."""
-        self._forced.append((self._source, self._id(token_id)))
+        forced = self._source, self._id(token_id)
+        self._forced[self._row].append(forced)
 
     def prefer(self, token_id: int) -> None:
         """As `force`, but do nothing if the token is masked or another is forced."""
-        self._preferred.append((self._source, self._id(token_id)))
+        preferred = self._source, self._id(token_id)
+        self._preferred[self._row].append(preferred)
 
     def set(self, **settings: Any) -> None:
         """Replace temperature and truncation parameters for this step. Of two processors, the later wins."""
         try:
-            if given := StepSettings.model_validate(settings).given():
-                self._settings.append((self._source, given))
+            if given := step_settings(settings):
+                self._settings[self._row].append((self._source, given))
         except pydantic.ValidationError as error:
             raise ValueError(f"edits.set: {from_validation_error(error)}") from None
 

@@ -16,6 +16,8 @@ from logitsmith.contracts.vocabulary import Vocabulary
 if TYPE_CHECKING:
     import torch
 
+NOTE = "_note"  # the attribute in which a processor's note waits for the sampler
+
 
 class _NoFields(pydantic.BaseModel):
     pass
@@ -35,7 +37,7 @@ class Processor:
     settings: ClassVar[Any] = _NoFields()  # None until `configure` has been given the settings that have no default
     always: ClassVar[bool] = False  # whether it runs for every request, asked for or not
     observed_top: int = 0  # how many of the likeliest tokens `observe_token` is shown; `__init__` may set it
-    observes_raw: ClassVar[bool] = True  # False saves a pass, if `observe_token` needs nothing of the raw logits
+    observes_raw: ClassVar[bool] = True  # False saves time, if `observe_token` needs nothing of the raw logits
 
     # These are set before `__init__`, which takes no argument and may raise ValueError to refuse the request.
     config: Any
@@ -126,7 +128,7 @@ class DenseProcessor(Processor):
 
 def take_note(processor: Processor) -> str | None:
     """Remove and return the JSON that `note` last stored. Not a method, as a subclass may use any name itself."""
-    note: str | None = processor.__dict__.pop("_note", None)
+    note: str | None = processor.__dict__.pop(NOTE, None)
     return note
 
 

@@ -21,7 +21,8 @@ _EXACT_INTEGERS = 2**53  # what a float64 holds
 
 def pack(value: Any) -> Packed:
     """A value that later changes cannot reach. Raises ValueError unless it is JSON data within the limit."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    if type(value) is not float and hasattr(value, "tolist"):
+        value = value.tolist()
     if value is None or (type(value) is float and math.isfinite(value)):
         return value
     if type(value) is int and abs(value) <= _EXACT_INTEGERS:
@@ -49,11 +50,13 @@ class RecordStore:
         if gap := position - len(self.kinds):
             self.kinds += bytes(gap)
             self.numbers += array("d", [0.0]) * gap
-        if isinstance(record, str):
-            kind, number = _TEXT, float(len(self.texts))
-            self.texts.append(record)
+        if isinstance(record, float):
+            kind, number = _FLOAT, record
+        elif isinstance(record, int):
+            kind, number = _INTEGER, record
         else:
-            kind, number = _INTEGER if isinstance(record, int) else _FLOAT, record
+            kind, number = _TEXT, len(self.texts)
+            self.texts.append(record)
         self.numbers.append(number)
         self.kinds.append(kind)
 
@@ -75,6 +78,8 @@ class RecordStore:
         return values
 
     def last(self) -> Any:
+        if self.kinds and self.kinds[-1] == _FLOAT:  # a feedback rule reads its number twice in every step
+            return self.numbers[-1]
         return self.get(len(self.kinds) - 1)
 
     def cut(self, length: int) -> None:

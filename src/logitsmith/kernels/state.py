@@ -1,5 +1,6 @@
 """Slots: the arrays that hold every live sequence's settings, sparse entries and bit mask."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
@@ -41,7 +42,7 @@ class State:
     def __init__(self, vocab_size: int, default_mask: bitmask.Mask | None = None) -> None:
         self.vocab_size = vocab_size
         self.slots = np.zeros(0, SLOT)
-        self._fields = _integers(self.slots)
+        self._fields, self._columns = _integers(self.slots), _columns(self.slots)
         self.entries = np.zeros(0, ENTRY)
         self.masks = np.zeros((0, bitmask.words(vocab_size)), np.int32)
         self.mirror: Mirror | None = None  # set by the Triton back end, at its first step
@@ -50,7 +51,7 @@ class State:
         self._free_masks: list[int] = []
         self._free_regions: list[tuple[int, int]] = []  # of `entries`: each capacity and start
         self._entries_used = 0
-        self._overridden: dict[int, dict[str, Any]] = {}  # by slot, the settings that `override` has replaced
+        self._overridden: dict[str, dict[int, Any]] = defaultdict(dict)  # what `override` replaced, by field and slot
         self._default_mask = NONE if default_mask is None else self._store_mask(default_mask)
 
     def open(
@@ -59,7 +60,7 @@ class State:
         """Fill a free slot. `settings` is one SLOT record with no entries; `mask` takes the default mask's place."""
         if not self._free_slots:
             self.slots = _doubled(self.slots, self._free_slots)
-            self._fields = _integers(self.slots)
+            self._fields, self._columns = _integers(self.slots), _columns(self.slots)
         slot = self._free_slots.pop()
         self.version += 1
         record = self._record(slot)
@@ -77,7 +78,8 @@ class State:
         if record[_CAPACITY] >= _REUSED_ENTRIES:
             self._free_regions.append((record[_CAPACITY], record[_START]))
         record[_LENGTH] = record[_CAPACITY] = 0
-        self._overridden.pop(slot, None)
+        for replaced in self._overridden.values():
+            replaced.pop(slot, None)
         self._free_slots.append(slot)
         self.version += 1
         if self.mirror:
@@ -93,20 +95,22 @@ class State:
             self.mirror.forget(slot)
 
     def override(self, slot: int, settings: Mapping[str, float]) -> None:
-        """Replace some of the slot's settings. Call it once for a slot, and then `end_overrides`."""
-        self._overridden[slot] = {name: self.slots[name][slot] for name in settings}
-        self._write(slot, settings)
-
-    def end_overrides(self) -> None:
-        for slot, settings in self._overridden.items():
-            self._write(slot, settings)
-        self._overridden.clear()
-
-    def _write(self, slot: int, settings: Mapping[str, float]) -> None:
+        """Replace some of the slot's settings, until `end_overrides`."""
         for name, value in settings.items():
-            self.slots[name][slot] = value
+            column = self._columns[name]
+            self._overridden[name].setdefault(slot, column[slot])
+            column[slot] = value
         if self.mirror:
             self.mirror.forget(slot)
+
+    def end_overrides(self) -> None:
+        for name, replaced in self._overridden.items():
+            column = self._columns[name]
+            for slot, value in replaced.items():
+                column[slot] = value
+                if self.mirror:
+                    self.mirror.forget(slot)
+        self._overridden.clear()
 
     def tally(
         self,
@@ -189,6 +193,11 @@ def _tally_kernel() -> Any:
 def _integers(slots: NDArray[np.void]) -> memoryview:
     """The table's fields in a row. NumPy's records are slow enough to show in a step that a request joins."""
     return slots.view(np.uint8).data.cast("q") if len(slots) else memoryview(b"")
+
+
+def _columns(slots: NDArray[np.void]) -> dict[str, Any]:
+    """Each field as a memoryview of its own type, whose items are several times faster to reach than NumPy's."""
+    return {name: slots[name].data for name in _NAMES}
 
 
 def _spare(length: int) -> int:

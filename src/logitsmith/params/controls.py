@@ -1,5 +1,7 @@
 """The parameters that are objects: `after_thinking`, `confidence_stop` and `repetition_detection`."""
 
+import math
+import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -46,6 +48,34 @@ class StepSettings(_Control):
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
+
+
+# The least and the greatest value that `StepSettings` takes for each field, in its order and of the field's own type.
+_NON_NEGATIVE, _FRACTION, _CUTOFF = (0.0, sys.float_info.max), (0.0, 1.0), (0.0, math.nextafter(1, 0))
+STEP_RANGES: dict[str, tuple[float, float]] = {
+    "temperature": _NON_NEGATIVE,
+    "dynatemp_range": _NON_NEGATIVE,
+    "dynatemp_exponent": _NON_NEGATIVE,
+    "temperature_last": (False, True),
+    "top_n_sigma": _NON_NEGATIVE,
+    "min_p": _FRACTION,
+    "top_k": (-1, sys.maxsize),
+    "top_p": _FRACTION,
+    "typical_p": (math.nextafter(0, 1), 1.0),
+    "epsilon_cutoff": _CUTOFF,
+    "eta_cutoff": _CUTOFF,
+    "xtc_probability": _FRACTION,
+    "xtc_threshold": _FRACTION,
+}
+
+
+def step_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """What `StepSettings` makes of them. It takes microseconds for every row of a step, so plain values go round it."""
+    for name, value in given.items():
+        bounds = STEP_RANGES.get(name)
+        if not (bounds and type(value) is type(bounds[0]) and bounds[0] <= value <= bounds[1]):
+            return StepSettings.model_validate(given).given()
+    return given if len(given) == 1 else {name: given[name] for name in STEP_RANGES if name in given}
 
 
 class ConfidenceWindow(_Control):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from logitsmith.contracts import DenseRow, DrawnToken, Edits, History, Processor, Vocabulary
-from logitsmith.contracts.processor import dense_row, overrides, take_note
+from logitsmith.contracts.processor import NOTE, dense_row, overrides, take_note
 from logitsmith.registry.registry import Use
 from logitsmith.sampler.failures import failure_in
 from logitsmith.sampler.random_stream import ProcessorRandom
@@ -46,8 +46,8 @@ class ProcessorInstance:
         except Exception as error:
             raise failure_in(self.name, error) from error
         finally:
-            if note := take_note(self.processor):
-                notes[self.name] = json.loads(note)
+            if NOTE in self.processor.__dict__:
+                self.collect_note(notes)
 
     def dense_row(self, read_raw_logits: Callable[[], torch.Tensor]) -> DenseRow:
         """What the class's `apply` is given for this sequence's row. Call `collect_note` afterwards."""
@@ -62,15 +62,16 @@ class ProcessorInstance:
         except Exception as error:
             raise failure_in(self.name, error) from error
         finally:
-            self.collect_note(notes)
+            if NOTE in self.processor.__dict__:
+                self.collect_note(notes)
 
     def accept(self, token: int, notes: Notes) -> None:
         try:
             self.processor.accept(token)
         except Exception as error:
             raise failure_in(self.name, error) from error
-        if note := take_note(self.processor):
-            notes[self.name] = json.loads(note)
+        if NOTE in self.processor.__dict__:
+            self.collect_note(notes)
 
     def rollback(self, count: int) -> None:
         """Undo the last `count` calls of `accept`, whose tokens have already left the history."""
@@ -84,6 +85,6 @@ class ProcessorInstance:
             raise failure_in(self.name, error) from error
 
     def collect_note(self, notes: Notes) -> None:
-        """`edit` and `accept` repeat these lines, since they run for every row of a step and a call would show."""
+        """Methods that run for every row of a step look for a note first, since a call would show."""
         if note := take_note(self.processor):
             notes[self.name] = json.loads(note)

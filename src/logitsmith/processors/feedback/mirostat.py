@@ -14,6 +14,7 @@ from logitsmith.processors.field_processor import FieldProcessor
 # Parameters that act at or after `epsilon_cutoff`, and so keep it from being the last truncation.
 _LATE_PARAMETERS = ("epsilon_cutoff", "eta_cutoff", "xtc_probability", "temperature_last")
 _ALMOST_ONE = math.nextafter(1, 0)
+_LN_2 = math.log(2)
 
 
 class _Mirostat(FieldProcessor):
@@ -27,10 +28,12 @@ class _Mirostat(FieldProcessor):
         return 2 * history.params.mirostat_tau if mu is None else mu
 
     def least_probability(self, history: History) -> float:
-        return min(2 ** -max(self.mu(history), 0), _ALMOST_ONE)
+        mu = self.mu(history)
+        least = 2.0**-mu if mu > 0 else 1.0
+        return least if least < 1 else _ALMOST_ONE
 
     def observe_token(self, history: History, token: DrawnToken) -> None:
-        error = -token.sampled_logprob / math.log(2) - history.params.mirostat_tau
+        error = -token.sampled_logprob / _LN_2 - history.params.mirostat_tau
         token.keep(self.mu(history) - history.params.mirostat_eta * error)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitsmith.contracts import Edits
+from logitsmith.contracts.edits import ByRow
 from logitsmith.kernels import bitmask
 from logitsmith.sampler.instance import Notes, ProcessorInstance
 
@@ -25,37 +26,53 @@ class RowEdits(NamedTuple):
 class StepEdits(Edits):
     """The one `Edits` that every row's processors are given in turn, so that the kernel can read its arrays."""
 
-    __slots__ = ("_spans", "bounds", "restricted")
+    __slots__ = ("_calls",)
 
     def __init__(self, vocab_size: int) -> None:
         super().__init__(vocab_size)
-        self._spans: list[tuple[int, str, int, int]] = []  # row, processor's name, and where its biases start and end
-        self.bounds = [0]  # where the biases of each row that has been run start, and then where the last row's end
-        self.restricted: dict[int, RowEdits] = {}  # the rows that have any edit other than a bias
+        self._calls: list[tuple[int, str, int]] = []  # the row, the processor's name, and where its biases start
 
-    def run(self, row: int, instances: Iterable[ProcessorInstance], notes: Notes) -> None:
-        """Call each processor's `edit`. Rows must come in ascending order."""
-        try:
-            for instance in instances:
-                self._source, start = instance.name, len(self._tokens)
-                instance.edit(self, notes)
-                self._spans.append((row, instance.name, start, len(self._tokens)))
-        finally:
-            self.bounds.append(len(self._tokens))
-            if self._masks or self._forced or self._preferred or self._settings:
-                self.restricted[row] = RowEdits(self._masks, self._forced, self._preferred, self._settings)
-                self._masks, self._forced, self._preferred, self._settings = [], [], [], []
+    def run(self, row: int, instances: Iterable[ProcessorInstance], notes: Notes) -> tuple[int, int]:
+        """Call each processor's `edit`. Returns where the row's biases start and end. Rows come in ascending order."""
+        self._row = row
+        start = end = len(self._tokens)
+        for instance in instances:
+            self._source = name = instance.name
+            self._calls.append((row, name, end))
+            instance.edit(self, notes)
+            end = len(self._tokens)
+        return start, end
 
-    def bias_arrays(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        """All rows' token ids and values, with no copy. No edit may follow this."""
+    def bias_arrays(self) -> tuple[NDArray[np.int32], NDArray[np.float32]] | None:
+        """All rows' token ids and values, with no copy, if there are any. No edit may follow this."""
+        if not self._tokens:
+            return None
         return np.frombuffer(self._tokens, np.int32), np.frombuffer(self._values, np.float32)
+
+    def joint_masks(self) -> dict[int, bitmask.Mask]:
+        """What all its masks allow, for each row that has any."""
+        joint = {}
+        for row, masks in self._masks.items():
+            joint[row] = masks[0][1]
+            for _, mask in masks[1:]:
+                joint[row] = joint[row] & mask
+        return joint
+
+    def rows_naming_a_token(self) -> list[int]:
+        """Those with a forced or a preferred one."""
+        return sorted({*self._forced, *self._preferred})
+
+    @property
+    def settings(self) -> ByRow[dict[str, Any]]:
+        return self._settings
 
     def of_row(self, row: int) -> RowEdits:
         """Few steps need a row's biases by name, so they are picked out only here."""
-        spans = self._spans[bisect_left(self._spans, (row,)) : bisect_left(self._spans, (row + 1,))]
-        biases = [
-            (name, np.asarray(self._tokens[start:end]), np.asarray(self._values[start:end]))
-            for _, name, start, end in spans
-            if start < end
-        ]
-        return self.restricted.get(row, RowEdits())._replace(biases=biases)
+        calls, biases = self._calls, []
+        for at in range(bisect_left(calls, (row,)), bisect_left(calls, (row + 1,))):
+            _, name, start = calls[at]
+            end = calls[at + 1][2] if at + 1 < len(calls) else len(self._tokens)
+            if start < end:
+                biases.append((name, np.asarray(self._tokens[start:end]), np.asarray(self._values[start:end])))
+        masks, forced, preferred = self._masks.get(row, ()), self._forced.get(row, ()), self._preferred.get(row, ())
+        return RowEdits(masks, forced, preferred, self._settings.get(row, ()), biases)

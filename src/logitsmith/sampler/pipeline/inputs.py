@@ -55,7 +55,7 @@ class StepInputs:
 
     def rows_only_we_can_draw(self) -> list[int]:
         """A host's own draw would not be observed, and would not follow what processors have set for the step."""
-        with_settings = (row for row, edits in self.edits.items() if edits.restricted.get(row, RowEdits()).settings)
+        with_settings = (row for row, edits in self.edits.items() if row in edits.settings)
         return sorted(row for row in {*self.layout.observed_rows, *with_settings} if self.rows.slots[row] != NONE)
 
     def mask_sources(self, row: int) -> str:

@@ -18,6 +18,7 @@ class RowLayout:
         self.max_logprobs = max([each.plan.logprobs for each in owners], default=NONE)
         others = [row for row, each in enumerate(owners) if not each.is_kernel_only]
         self.sparse_rows = [row for row in others if owners[row].sparse]
+        self.grouped_rows = [row for row in self.sparse_rows if owners[row].plan.has_grouped_processor]
         self.dense_rows = [row for row in others if owners[row].dense]
         self.explained_rows = [row for row in others if owners[row].plan.is_explained]
         self.observed_rows = [row for row in others if owners[row].observers]

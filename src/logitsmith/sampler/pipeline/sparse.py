@@ -1,7 +1,6 @@
 """Runs the sparse processors, and puts their edits where the kernel reads them."""
 
 from collections import defaultdict
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -24,27 +23,28 @@ def collect_edits(logits: torch.Tensor, state: State, inputs: StepInputs) -> Non
     state.end_overrides()  # only a row that comes here can have had any, so other steps need not look
     sequences, slots = inputs.layout.owners, inputs.rows.slots.tolist()
     rows = [row for row in inputs.layout.sparse_rows if slots[row] != NONE]
-    if grouped := [sequences[row] for row in rows if sequences[row].plan.has_grouped_processor]:
+    if grouped := [sequences[row] for row in inputs.layout.grouped_rows if slots[row] != NONE]:
         _call_before_edits(grouped, len(set(sequences)))  # a sequence with drafts owns several rows
     edits = StepEdits(logits.shape[1])
     inputs.edits = dict.fromkeys(rows, edits)
+    starts, ends = [0] * len(slots), [0] * len(slots)
     for row in rows:
         notes: Notes = {}
         try:
-            edits.run(row, sequences[row].sparse, notes)
+            starts[row], ends[row] = edits.run(row, sequences[row].sparse, notes)
         except RowFailure as failure:
             inputs.fail(row, failure)
         if notes:
             inputs.notes[row] = notes
-    if edits.bounds[-1] > 0:  # some row has a bias or a ban
-        extras, index, bounds = inputs.rows.with_extras(), np.array(rows), np.array(edits.bounds)
-        extras["edit_start"][index], extras["edit_end"][index] = bounds[:-1], bounds[1:]
-        inputs.rows.edit_tokens, inputs.rows.edit_values = edits.bias_arrays()
+    if biases := edits.bias_arrays():
+        extras = inputs.rows.with_extras()
+        extras["edit_start"], extras["edit_end"] = starts, ends
+        inputs.rows.edit_tokens, inputs.rows.edit_values = biases
     _store_masks(logits, inputs, edits)
-    for row, asked in edits.restricted.items():
-        if asked.settings and row not in inputs.failures:
-            settings = {name: value for _, given in asked.settings for name, value in given.items()}
-            state.override(slots[row], slot_settings(settings, state.vocab_size))
+    for row, asked in edits.settings.items():
+        if row not in inputs.failures:
+            for _, settings in asked:
+                state.override(slots[row], slot_settings(settings, state.vocab_size))
 
 
 def _call_before_edits(sequences: list[Sequence], batch_size: int) -> None:
@@ -61,25 +61,24 @@ def _call_before_edits(sequences: list[Sequence], batch_size: int) -> None:
 
 
 def _store_masks(logits: torch.Tensor, inputs: StepInputs, edits: StepEdits) -> None:
-    masks: dict[int, bitmask.Mask] = {}
-    for row in edits.restricted:
+    """Each row's one mask for this step: a forced token, or else a preferred one, or else what all its masks allow."""
+    masks = edits.joint_masks()
+    for row in edits.rows_naming_a_token():
         try:
-            if row not in inputs.failures and (mask := _mask(logits, inputs, edits, row)) is not None:
-                masks[row] = mask
+            if row not in inputs.failures and (token := _only_token(logits, inputs, edits, row)) is not None:
+                masks[row] = bitmask.only(token, logits.shape[1])
         except RowFailure as failure:
             inputs.fail(row, failure)
     if masks:
-        inputs.rows.with_extras()["mask"][list(masks)] = range(len(masks))
+        inputs.rows.with_extras()["mask"][list(masks)] = np.arange(len(masks))
         inputs.rows.masks = np.array(list(masks.values()))
 
 
-def _mask(logits: torch.Tensor, inputs: StepInputs, edits: StepEdits, row: int) -> bitmask.Mask | None:
-    """The row's one mask for this step: a forced token, or else a preferred one, or else what all its masks allow."""
-    sequence, asked = inputs.layout.owners[row], edits.restricted[row]
+def _only_token(logits: torch.Tensor, inputs: StepInputs, edits: StepEdits, row: int) -> int | None:
+    sequence, asked = inputs.layout.owners[row], edits.of_row(row)
     if asked.forced:
-        return bitmask.only(masking.forced_token(sequence.plan, edits.of_row(row)), logits.shape[1])
-    if asked.preferred:
-        for token in masking.preferred_tokens(sequence, edits.of_row(row)):
-            if logits[row, token] != -np.inf:  # the host may have masked it; off the CPU, reading this waits
-                return bitmask.only(token, logits.shape[1])
-    return reduce(np.bitwise_and, (mask for _, mask in asked.masks)) if asked.masks else None
+        return masking.forced_token(sequence.plan, asked)
+    for token in masking.preferred_tokens(sequence, asked):
+        if logits[row, token] != -np.inf:  # the host may have masked it; off the CPU, reading this waits
+            return token
+    return None

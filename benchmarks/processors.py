@@ -52,7 +52,7 @@ class Surprise(Processor):
 
 
 class Doubt(Processor):
-    """Keeps a number that takes a pass over the raw logits."""
+    """Keeps a number that takes sums over the raw logits."""
 
     name = "doubt"
 
@@ -89,8 +89,14 @@ def churning(params: SamplingParams, batch: int, vocab_size: int) -> Contender:
     return step
 
 
+def reading(params: SamplingParams, batch: int, vocab_size: int) -> Contender:
+    """A step, and then every row's `TokenDetail`."""
+    step = stepper([params] * batch, vocab_size)
+    return lambda logits: list(map(step(logits).detail, range(batch)))
+
+
 def contenders(batch: int, size: int) -> dict[str, Contender]:
-    plain, full = [PLAIN] * batch, workloads(size)["full"]
+    plain, full, stats = [PLAIN] * batch, workloads(size)["full"], workloads(size)["full, stats"]
     return {
         "plain": stepper(plain, size),
         "plain again": stepper(plain, size),
@@ -99,18 +105,22 @@ def contenders(batch: int, size: int) -> dict[str, Contender]:
         "sparse": stepper([SPARSE] * batch, size, processors=[Nudge]),
         "record": stepper([PLAIN.replace(processors={"surprise": {}})] * batch, size, processors=[Surprise]),
         "raw record": stepper([PLAIN.replace(processors={"doubt": {}})] * batch, size, processors=[Doubt]),
+        "mirostat": stepper([PLAIN.replace(mirostat=2)] * batch, size),
         "one dense": stepper([DENSE, *plain[1:]], size, processors=[Soften]),
         "dense": stepper([DENSE] * batch, size, processors=[Soften]),
         "churn": churning(PLAIN, batch, size),
         "sparse churn": churning(SPARSE, batch, size),
         "full": stepper([full] * batch, size),
         "full churn": churning(full, batch, size),
+        "details": reading(PLAIN, batch, size),
+        "stats": stepper([stats] * batch, size),
+        "stats details": reading(stats, batch, size),
     }
 
 
 def table_rows(times: dict[str, float]) -> list[list[str]]:
-    def added(name: str) -> str:
-        return f"{(times[name] - times['plain']) / times[FLOOR]:+.2f} x floor"
+    def added(name: str, to: str = "plain") -> str:
+        return f"{(times[name] - times[to]) / times[FLOOR]:+.2f} x floor"
 
     def share(name: str) -> str:
         return f"{times[name] / times['plain'] - 1:+.1%}"
@@ -124,14 +134,17 @@ def table_rows(times: dict[str, float]) -> list[list[str]]:
         "plain again": ("No processor again: the noise", share("plain again"), ""),
         "idle": ("A sparse and a dense one loaded, unused", share("idle"), "under 2%"),
         "idle batch": ("A BatchProcessor loaded, unused", share("idle batch"), "under 2%"),
-        "sparse": ("A sparse one on every request", added("sparse"), "at most 0.5 x floor"),
+        "sparse": ("A sparse one on every request", added("sparse"), "at most 0.3 x floor"),
         "record": ("A record on every request", added("record"), ""),
         "raw record": ("The same, of the raw entropy", added("raw record"), ""),
+        "mirostat": ("Mirostat, the whole step", f"{times['mirostat'] / times[FLOOR]:.2f} x floor", "at most 2.2"),
         "one dense": ("A dense one on one request", added("one dense"), ""),
         "dense": ("A dense one on every request", added("dense"), ""),
         "churn": ("One joins, one leaves", against("churn", "plain"), "under 1.2"),
         "sparse churn": ("The same, all sparse", against("sparse churn", "sparse"), "under 1.2"),
         "full churn": ("The same, the full workload", against("full churn", "full"), "under 1.2"),
+        "details": ("Reading every row's TokenDetail", added("details"), "at most 0.4 x floor"),
+        "stats details": ("The same, the full workload with stats", added("stats details", "stats"), ""),
     }
     return [[label, ms(times[name], 3), *rest] for name, (label, *rest) in rows.items()]
 

@@ -9,6 +9,8 @@ import random
 import statistics
 import time
 
+import llguidance
+import llguidance.hf
 import torch
 import transformers
 
@@ -48,6 +50,24 @@ def follower(tokenizer, fields: dict, document: list[int], history: int) -> Cont
     return step
 
 
+def bare_masks(tokenizer, document: list[int], history: int) -> Contender:
+    """The schema's masks for the same rows from llguidance alone, in this process and on one thread."""
+    grammar = llguidance.LLMatcher.grammar_from_json_schema(PEOPLE)
+    start = llguidance.LLMatcher(llguidance.hf.from_tokenizer(tokenizer), grammar)
+    matchers, places = [start.deep_copy() for _ in range(BATCH)], itertools.count(history - 1)
+    for row, matcher in enumerate(matchers):
+        matcher.consume_tokens(document[: history + row - 1])
+
+    def step(logits: torch.Tensor) -> None:
+        place = next(places)
+        for matcher, token in zip(matchers, document[place : place + BATCH], strict=True):
+            if not matcher.consume_token(token):
+                raise RuntimeError(matcher.get_error())
+            matcher.compute_bitmask()
+
+    return step
+
+
 def step_costs(tokenizer) -> None:
     document = tokenizer.encode(json.dumps([RECORD] * 400), verbose=False)
     phrases = phrase_list(tokenizer, 0, json.dumps(RECORD))
@@ -62,6 +82,8 @@ def step_costs(tokenizer) -> None:
         for name, fields in workloads.items()
         for history in HISTORIES
     }
+    for history in HISTORIES:
+        contenders[f"llguidance's masks alone, after {history:,} tokens"] = bare_masks(tokenizer, document, history)
     seconds = side_by_side(contenders, real_rows(BATCH, len(tokenizer)), rounds=ROUNDS)
     rows = ([name, ms(taken), f"{taken / seconds[FLOOR]:.1f}"] for name, taken in seconds.items())
     print_table(f"One step at {BATCH} x {len(tokenizer):,}", ["Workload", "ms", "x floor"], rows)

@@ -21,6 +21,7 @@ ByRow = dict[int, list[tuple[str, _Edit]]]  # each edit comes after the name of 
 
 _FEW = 256  # up to this many ids, Python checks them faster than NumPy can start
 _LARGEST = float(np.finfo(np.float32).max)
+_WORDS = np.dtype(np.int32), np.dtype(np.uint32)
 _BAN = array("f", [-math.inf])
 
 
@@ -83,9 +84,11 @@ class Edits:
     def allow_mask(self, mask: Any) -> None:
         """As `allow`, with the tokens packed in 32-bit words: bit `t % 32` of word `t // 32` allows token t."""
         words, count = _array(mask), bitmask.words(self._vocab_size)
-        if words.dtype not in (np.int32, np.uint32) or words.shape != (count,):
+        if words.dtype not in _WORDS or words.shape != (count,):
             raise ValueError(f"a bit mask must be {count} int32 words, got {words.dtype} of shape {words.shape}")
-        self._masks[self._row].append((self._source, words.astype(np.int32)))
+        if words.dtype != _WORDS[0] or not bitmask.is_frozen(words):  # the caller may fill it again for the next row
+            words = words.astype(np.int32)
+        self._masks[self._row].append((self._source, words))
 
     def force(self, token_id: int) -> None:
         """Make this the next token. If it is masked, or another token is forced, the request fails."""

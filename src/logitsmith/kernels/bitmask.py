@@ -1,5 +1,7 @@
 """Bit masks over a vocabulary, laid out as llguidance and vLLM do: bit t % 32 of int32 word t // 32 allows t."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -32,6 +34,16 @@ def only(token_id: int, vocab_size: int) -> Mask:
     mask = np.zeros(words(vocab_size), np.int32)
     mask.view(np.uint8)[token_id >> 3] = 1 << (token_id & 7)
     return mask
+
+
+def frozen(mask: Mask) -> Mask:
+    """A copy that nothing can change, and so needs no further copy."""
+    return np.frombuffer(mask.tobytes(), np.int32)
+
+
+def is_frozen(mask: NDArray[Any]) -> bool:
+    """The flag alone would not tell, since a read-only array may be a view of one that is not."""
+    return type(mask.base) is bytes and not mask.flags.writeable
 
 
 def allows(mask: Mask, token_id: int) -> bool:

@@ -19,7 +19,7 @@ from logitsmith.processors.grammar.child.messages import Compilation
 from logitsmith.processors.grammar.child.resources import MEMORY_BYTES
 from logitsmith.processors.grammar.pool import pool_of
 from logitsmith.processors.grammar.process import Ended, Process
-from logitsmith.processors.grammar.runner import Runner
+from logitsmith.processors.grammar.runner import NextTokens, Runner
 from logitsmith.processors.work import TooSlow, current_work
 
 SMALL_SECONDS = 0.02  # a step may have to wait while a small grammar is compiled again
@@ -54,7 +54,8 @@ class Grammar:
         if is_slow:
             _call(process, "lower_priority", limits.PREPARE_SECONDS)
         (self.lark, self.first_mask, seconds), growth = self._try(language, process)
-        self.nbytes = sys.getsizeof(self.lark) + 3 * len(self.first_mask) + 2 * sys.getsizeof(self.endings)
+        self.first_tokens = self.next_tokens(self.first_mask)
+        self.nbytes = sys.getsizeof(self.lark) + 4 * len(self.first_mask) + 2 * sys.getsizeof(self.endings)
         if seconds <= SMALL_SECONDS and growth <= SMALL_BYTES:
             if not is_slow:
                 self._pool.put_back(process)
@@ -64,6 +65,14 @@ class Grammar:
             self._pool.count_large(self, self.nbytes)
             self._own_process = process
         self._only_runner = Runner(process) if self._own_process and not processes.CAN_FORK else None
+
+    def next_tokens(self, mask: bytes) -> NextTokens:
+        """llguidance's mask, with our endings in place of its own."""
+        if not mask:
+            return NextTokens(None, may_end=False)
+        raw = np.frombuffer(mask, np.int32)
+        may_end, text = bitmask.allows(raw, self.size), raw[: len(self.no_endings)] & self.no_endings
+        return NextTokens(bitmask.frozen(text | self.only_endings if may_end else text), may_end)
 
     def runner(self) -> Runner:
         """Where a new sequence goes."""

@@ -2,13 +2,11 @@
 
 import itertools
 
-import numpy as np
-
 from logitsmith.kernels import bitmask
 from logitsmith.processors.grammar.budget import MASK_SECONDS, REPLAY_SECONDS, Budget
 from logitsmith.processors.grammar.child.messages import MaskJob, MaskReply
 from logitsmith.processors.grammar.compiler import Grammar
-from logitsmith.processors.grammar.runner import Runner
+from logitsmith.processors.grammar.runner import NextTokens, Runner
 
 _new_ids = itertools.count()
 
@@ -31,9 +29,7 @@ class Parser:
         self._seconds = 0.0  # spent on this sequence so far
         self.was_slow = False  # whether its last mask took more than its share of the budget
         self._is_rebuilding = False  # whether the job under way repeats work that was lost with a process
-        self._mask: bytes | None = grammar.first_mask  # after `_text`: empty if that does not fit, None if unknown
-        self._received = b""  # the mask of the runner's last reply
-        self._converted: tuple[bytes, bitmask.Mask] | None = None  # the last mask, and what `allowed` made of it
+        self._next: NextTokens | None = grammar.first_tokens  # after `_text`, if that is known
         self._error = ""  # the matcher's, after `_text`
         self._failure: str | None = None  # a limit that it has passed, for good
 
@@ -46,7 +42,7 @@ class Parser:
             self._rest.append(token)
         else:
             self._text.append(token)
-            self._mask = None
+            self._next = None
 
     def pop(self, count: int) -> None:
         from_text = count - len(self._rest)
@@ -54,27 +50,23 @@ class Parser:
         if from_text > 0:
             del self._text[-from_text:]
             self._held = min(self._held, len(self._text))
-            self._mask, self._error = None if self._text else self.grammar.first_mask, ""
+            self._next, self._error = None if self._text else self.grammar.first_tokens, ""
 
     @property
     def needs_mask(self) -> bool:
-        return self._mask is None and self._failure is None
+        return self._next is None and self._failure is None
 
     def allowed(self) -> bitmask.Mask:
         """The tokens that may come next. Call it only when no mask is needed."""
         grammar = self.grammar
         if self._failure or self._error:
             raise ValueError(f"the grammar cannot go on: {self._failure or self._error}")
-        if not self._mask:
+        assert self._next is not None
+        mask, may_end = self._next
+        if mask is None:
             raise ValueError(f"the grammar does not allow token {self._text[self._held]}")
-        if self._converted and self._converted[0] is self._mask and not self._rest:
-            return self._converted[1]
-        raw = np.frombuffer(self._mask, np.int32)
-        may_end = bitmask.allows(raw, grammar.size)
         if not self._rest:
-            mask = raw[: len(grammar.no_endings)] & grammar.no_endings
-            self._converted = self._mask, mask | grammar.only_endings if may_end else mask
-            return self._converted[1]
+            return mask
         if may_end and grammar.endings.issuperset(self._rest):  # the caller goes on past the end, as with ignore_eos
             return grammar.only_endings
         wrong = next(token for token in self._rest if not may_end or token not in grammar.endings)
@@ -100,11 +92,14 @@ class Parser:
         return MASK_SECONDS + REPLAY_SECONDS * (len(self._text) - self._held) + again
 
     def take(self, reply: MaskReply) -> None:
-        held, mask, error, seconds, _ = reply
+        held, number, mask, error, seconds, _ = reply
+        numbered = self.runner.numbered
+        if mask is not None:
+            numbered[number] = self.grammar.next_tokens(mask)
         if not self._is_rebuilding:
             self._seconds += seconds
             self.was_slow = self.budget.charge(seconds, len(self._text) - self._held)
-        self._mask = self._received = self._received if mask is None else mask
+        self._next = numbered[number]
         self._held, self._error, self._is_rebuilding = held, error, False
 
     def fail(self, cause: str) -> None:

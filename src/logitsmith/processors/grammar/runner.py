@@ -3,13 +3,22 @@
 import weakref
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
+from logitsmith.kernels import bitmask
 from logitsmith.params import limits
 from logitsmith.processors.grammar.child.messages import MaskJob, MaskReply
 from logitsmith.processors.grammar.process import Process
 
 FULL_BYTES = 32 * 2**20
 MAX_SURPLUS_BYTES = 512 * 2**20  # of all the full runners
+
+
+class NextTokens(NamedTuple):
+    """What a grammar allows at one point. Sequences share it."""
+
+    mask: bitmask.Mask | None  # None if the last token did not fit
+    may_end: bool
 
 
 class Runner:
@@ -24,6 +33,7 @@ class Runner:
         self.surplus = 0  # bytes that a new process would not need for the same sequences
         self._needed: int | None = 0  # the growth that rebuilding them took; None until that is known
         self.ended: deque[int] = deque()  # sequences to forget; the garbage collector adds them, on any thread
+        self.numbered: dict[int, NextTokens] = {}  # the masks that its process has sent, by the number that it gave
         self._loaded: set[int] = set()
         self._loaded_in = 0  # the start of the process that `_loaded` describes
 

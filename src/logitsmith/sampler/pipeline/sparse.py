@@ -70,8 +70,10 @@ def _store_masks(logits: torch.Tensor, inputs: StepInputs, edits: StepEdits) -> 
         except RowFailure as failure:
             inputs.fail(row, failure)
     if masks:
-        inputs.rows.with_extras()["mask"][list(masks)] = np.arange(len(masks))
-        inputs.rows.masks = np.array(list(masks.values()))
+        distinct = {id(mask): mask for mask in masks.values()}  # a grammar gives many rows the same one
+        places = {key: place for place, key in enumerate(distinct)}
+        inputs.rows.with_extras()["mask"][list(masks)] = [places[id(mask)] for mask in masks.values()]
+        inputs.rows.masks = np.array(list(distinct.values()))
 
 
 def _only_token(logits: torch.Tensor, inputs: StepInputs, edits: StepEdits, row: int) -> int | None:

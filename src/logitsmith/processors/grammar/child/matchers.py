@@ -20,6 +20,7 @@ _LIMITS = llguidance.LLParserLimits(
     step_lexer_fuel=2**50, max_lexer_states=2**30, step_max_items=2**30, max_items_in_row=2500, verbose_errors=False
 )
 _TOKEN_BYTES = 512  # allowed for each token that a matcher holds, so that long outputs pass no limit; JSON needs 200
+_MOST_NUMBERS, _NUMBERED_BYTES = 512, 2 * 2**20  # bounds on the masks that the host keeps for one process
 
 
 class _Tokens(SimpleNamespace):
@@ -35,7 +36,8 @@ class Matchers:
     def __init__(self) -> None:
         self._starts: dict[int, LLMatcher] = {}  # by grammar
         self._sequences: dict[int, tuple[LLMatcher, list[int]]] = {}  # a matcher, and the tokens that it holds
-        self._last_masks: dict[int, bytes] = {}  # by sequence; inside a string, one mask holds for token after token
+        # By grammar and mask. Most masks come again and again, as inside a string or before a key.
+        self._numbers: dict[tuple[int, bytes], int] = {}
         self._first_peak = self._first_address_space = 0
         self._token_bytes = 0  # allowed for the most tokens that the matchers have held at once
 
@@ -52,7 +54,6 @@ class Matchers:
 
     def _make_room(self, new_tokens: int) -> None:
         needed = _TOKEN_BYTES * (new_tokens + sum(len(held) for _, held in self._sequences.values()))
-        needed += sum(map(len, self._last_masks.values()))
         if needed > self._token_bytes:
             self._token_bytes = needed
             self._limit_memory()
@@ -112,7 +113,6 @@ class Matchers:
         """One reply for each job, sent at once, so that the host knows which job it was if the process ends."""
         for sequence in ended:
             self._sequences.pop(sequence, None)
-            self._last_masks.pop(sequence, None)
         self._make_room(sum(len(job[3]) for job in jobs))
         for sequence, grammar, kept, tokens, seconds in jobs:
             resources.limit_time(seconds)
@@ -122,10 +122,19 @@ class Matchers:
             mask = matcher.compute_bitmask() if len(held) == kept + len(tokens) else b""
             error = matcher.get_error()
             growth = self._growth() if sequence == jobs[-1][0] else 0
-            is_same, self._last_masks[sequence] = mask == self._last_masks.get(sequence), mask
-            yield len(held), None if is_same else mask, error and reason(error), time.thread_time() - began, growth
+            number, new_mask = self._numbered(grammar, mask)
+            yield len(held), number, new_mask, error and reason(error), time.thread_time() - began, growth
             if error and self._has_broken(grammar):
                 raise SystemExit
+
+    def _numbered(self, grammar: int, mask: bytes) -> tuple[int, bytes | None]:
+        """The mask's number, and the mask itself if the host has not had it under that number."""
+        if (number := self._numbers.get((grammar, mask))) is not None:
+            return number, None
+        if len(self._numbers) * len(mask) > _NUMBERED_BYTES or len(self._numbers) >= _MOST_NUMBERS:
+            self._numbers.clear()
+        number = self._numbers[grammar, mask] = len(self._numbers)
+        return number, mask
 
     def _rewound(self, sequence: int, grammar: int, kept: int) -> tuple[LLMatcher, list[int]]:
         """The sequence's matcher, holding its first `kept` tokens."""

@@ -1,5 +1,6 @@
 """A grammar that is too slow, large or deep is refused or fails alone, with the cause."""
 
+import itertools
 import os
 import resource
 import sys
@@ -11,7 +12,8 @@ from logitsmith import InvalidRequest, Sampler, SamplingParams
 from logitsmith.params import limits
 from logitsmith.params.errors import Overloaded
 from logitsmith.processors import work
-from logitsmith.processors.grammar import budget, compiler, masks, pool, runner
+from logitsmith.processors.grammar import budget, compiler, masks, pool, process, runner
+from logitsmith.processors.grammar.child import matchers
 from logitsmith.processors.grammar.child.resources import MEMORY_BYTES
 from logitsmith.sampler.admission import preparation
 from tests.processors.children import PATIENCE, is_running, until
@@ -102,7 +104,9 @@ def test_ordinary_masks_for_many_rows_and_slow_ones_that_hold_up_nobody_are_affo
         assert not any(own.charge(seconds, 1) for _ in range(rows))
 
 
-def test_a_mask_that_would_take_minutes_fails_only_its_own_sequence(monkeypatch):
+@pytest.mark.parametrize("can_fork", [True, False], ids=["replies in batches", "one by one"])
+def test_a_mask_that_would_take_minutes_fails_only_its_own_sequence(monkeypatch, can_fork):
+    monkeypatch.setattr(process, "CAN_FORK", can_fork)
     monkeypatch.setattr(compiler, "SMALL_SECONDS", PATIENCE)  # so that all share a runner
     monkeypatch.setattr(compiler, "SMALL_BYTES", 2**30)
     monkeypatch.setattr(pool, "MAX_SHARED_RUNNERS", 1)
@@ -122,6 +126,18 @@ def test_many_choices_do_not_multiply_the_wait_for_such_a_mask(toy):
         toy.sampler.add(choice, params, output_ids=[*b"abcdefghij0"])
     assert len(step(toy.sampler, range(64)).errors) == 64
     assert grammar_of(toy.sampler, params).runner().process.starts <= 3
+
+
+def test_nor_do_quick_rows_between_them(monkeypatch):
+    monkeypatch.setattr(compiler, "SMALL_SECONDS", PATIENCE)
+    monkeypatch.setattr(compiler, "SMALL_BYTES", 2**30)
+    monkeypatch.setattr(pool, "MAX_SHARED_RUNNERS", 1)
+    toy, stuck = Toy(), SamplingParams(structured_outputs={"regex": HIDDEN_RUN})
+    for row in range(0, 16, 2):
+        toy.start(b"1", request=row, structured_outputs={"regex": "123"})
+        toy.sampler.add(row + 1, stuck, output_ids=[*b"abcdefghij0"])
+    assert list(step(toy.sampler, range(16)).errors) == list(range(1, 16, 2))
+    assert grammar_of(toy.sampler, stuck).runner().process.starts <= 3
 
 
 def test_499_optional_properties_are_served(toy):
@@ -341,6 +357,15 @@ def test_a_mask_that_repeats_is_right_after_a_wrong_token_an_ending_and_a_new_pr
             own.pop(1)
         toy.sampler.commit(["a"], b"1")
         assert toy.allowed("a") == expected == {*b"12", *toy.eos}
+
+
+def test_masks_are_right_when_a_process_has_sent_more_kinds_than_the_host_keeps(toy):
+    classes = [bytes(each) for each in itertools.combinations(b"abcdefghijklmnopqrst", 3)][: matchers.MOST_NUMBERS + 20]
+    text = [each[0] for each in classes]
+    toy.start(structured_outputs={"regex": "".join(f"[{each.decode()}]" for each in classes)})
+    for length in (*range(len(classes)), *range(30)):
+        toy.sampler.sync("a", text[:length])
+        assert {token for token in toy.allowed("a") if token < 256} == set(classes[length])
 
 
 @pytest.mark.parametrize("requests", [["a"], ["a", "other"]])

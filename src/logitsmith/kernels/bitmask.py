@@ -43,7 +43,8 @@ def frozen(mask: Mask) -> Mask:
 
 def is_frozen(mask: NDArray[Any]) -> bool:
     """The flag alone would not tell, since a read-only array may be a view of one that is not."""
-    return type(mask.base) is bytes and not mask.flags.writeable
+    base: object = mask.base
+    return type(base) is bytes and not mask.flags.writeable
 
 
 def allows(mask: Mask, token_id: int) -> bool:

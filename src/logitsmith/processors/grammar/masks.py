@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 
-from logitsmith.processors.grammar.budget import MASK_SECONDS, share_credit
+from logitsmith.processors.grammar.budget import MASK_SECONDS, Budget, share_credit
 from logitsmith.processors.grammar.child.resources import MEMORY_BYTES
 from logitsmith.processors.grammar.parser import Parser
 from logitsmith.processors.grammar.process import Ended
@@ -20,6 +20,7 @@ def compute_masks(parsers: list[Parser], batch_size: int | None) -> None:
     while waiting:  # once, unless a process ends
         _ask_runners(waiting, suspects)
         waiting = [parser for parser in waiting if parser.needs_mask and not parser.budget.is_exhausted]
+        waiting.sort(key=lambda parser: parser not in suspects)  # a suspect gets a process that nobody has filled
     shrink_largest()
     share_credit(budgets)
     for parser in asked:
@@ -33,7 +34,7 @@ def _ask_runners(parsers: list[Parser], suspects: set[Parser]) -> None:
     groups: dict[Runner, deque[Parser]] = defaultdict(deque)
     for parser in parsers:
         groups[parser.runner].append(parser)
-    locked = []
+    locked, exhausted = [], set[Budget]()
     try:
         for runner, group in groups.items():
             runner.process.lock.acquire()
@@ -41,7 +42,7 @@ def _ask_runners(parsers: list[Parser], suspects: set[Parser]) -> None:
             _send(runner, group, suspects)
         replying = list(groups.items())
         while replying:  # in turns, since a runner whose replies are not read soon has to wait
-            replying = [(runner, group) for runner, group in replying if _receive(runner, group, suspects)]
+            replying = [(runner, group) for runner, group in replying if _receive(runner, group, suspects, exhausted)]
     finally:
         for runner in locked:
             if groups[runner]:  # replies that are still to come would be taken for those of the next step
@@ -62,21 +63,29 @@ def _send(runner: Runner, group: deque[Parser], suspects: set[Parser]) -> None:
             group.pop().fail(str(error))
 
 
-def _receive(runner: Runner, group: deque[Parser], suspects: set[Parser]) -> bool:
-    """Give the group's first parser its reply and take it out. Returns whether there was one."""
-    if not group or group[0].budget.is_exhausted:
+def _receive(runner: Runner, group: deque[Parser], suspects: set[Parser], exhausted: set[Budget]) -> bool:
+    """Give the group's first parsers their replies and take them out. Returns whether there were any."""
+    # Replies come in batches, so the next could wait for any parser that is left.
+    if not group or (exhausted and any(parser.budget in exhausted for parser in group)):
         return False
-    parser = group[0]
     try:
-        parser.take(runner.receive())
+        replies = runner.receive()
     except Ended as ended:
+        parser = next((parser for parser in group if parser.id == ended.mark), group[0])
         if ended.was_timed_out(parser.time_limit):
             parser.fail(f"it is too slow: one token took over {MASK_SECONDS:g} s")
             parser.budget.timeouts += 1
+            if parser.budget.is_exhausted:
+                exhausted.add(parser.budget)
         else:
             _suspect(parser, suspects)
         return False
-    group.popleft()
+    for reply in replies:
+        parser = group[0]
+        parser.take(reply)
+        group.popleft()
+        if parser.was_slow and parser.budget.is_exhausted:
+            exhausted.add(parser.budget)
     return True
 
 

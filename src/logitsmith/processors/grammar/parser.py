@@ -20,7 +20,7 @@ class Parser:
 
     def __init__(self, grammar: Grammar, budget: Budget) -> None:
         self.grammar, self.budget = grammar, budget
-        self._id = next(_new_ids)
+        self.id = next(_new_ids)
         self._runner: Runner | None = None
         self._text: list[int] = []  # the tokens before the first ending
         self._rest: list[int] = []  # that ending, and what follows it
@@ -35,7 +35,7 @@ class Parser:
 
     def __del__(self) -> None:
         if self._runner:
-            self._runner.ended.append(self._id)
+            self._runner.ended.append(self.id)
 
     def push(self, token: int) -> None:
         if self._rest or token in self.grammar.endings:
@@ -83,7 +83,7 @@ class Parser:
         if self._held_in != starts:
             self._is_rebuilding |= self._held > 0
             self._held, self._held_in = 0, starts
-        return self._id, self.grammar.id, self._held, self._text[self._held :], self.time_limit
+        return self.id, self.grammar.id, self._held, self._text[self._held :], self.time_limit
 
     @property
     def time_limit(self) -> float:

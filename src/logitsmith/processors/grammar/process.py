@@ -28,8 +28,9 @@ Command = tuple[Any, ...]  # its name, the CPU seconds that it may take or 0 for
 class Ended(Exception):
     """The process ended before it replied: it passed a limit, or was killed."""
 
-    def __init__(self, waited: float) -> None:
+    def __init__(self, waited: float, mark: int | None = None) -> None:
         self.waited = waited
+        self.mark = mark  # the number that it last left, if it could leave one
 
     def was_timed_out(self, limit: float) -> bool:
         """The system tells only a process's parent why it ended, so this goes by how long the reply was awaited."""
@@ -121,12 +122,12 @@ class Process:
 
     def receive(self) -> Any:
         assert self._channel is not None
-        began = time.monotonic()
+        began, mark = time.monotonic(), self._channel.mark
         try:
             return self._channel.receive()
         except (EOFError, OSError):
             self.forget()
-            raise Ended(time.monotonic() - began) from None
+            raise Ended(time.monotonic() - began, None if mark is None else mark[0]) from None
         except BaseException:  # the reply would be taken for that of the next command
             self.stop()
             raise

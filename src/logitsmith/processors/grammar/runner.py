@@ -51,12 +51,13 @@ class Runner:
         ended = [self.ended.popleft() for _ in range(len(self.ended))]
         self.process.send(("masks", 0, ended, jobs))
 
-    def receive(self) -> MaskReply:
-        reply: MaskReply = self.process.receive()
-        if growth := reply[-1]:
+    def receive(self) -> list[MaskReply]:
+        """The next of the replies, in the order of their jobs."""
+        replies: list[MaskReply] = self.process.receive()
+        if growth := replies[-1][-1]:
             self._needed = growth if self._needed is None else self._needed
             self._note(growth)
-        return reply
+        return replies
 
     def shrink(self) -> None:
         """End the process. The next step starts a new one, whose lexers hold only the states that are in use."""

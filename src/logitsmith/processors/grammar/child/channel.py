@@ -7,6 +7,8 @@ import struct
 from io import FileIO
 from typing import Any
 
+from logitsmith.processors.grammar.child.mark import open_mark
+
 _HEADER = struct.Struct("<Q")  # the length of the pickle that follows
 _READ_BYTES = 2**16
 
@@ -18,10 +20,11 @@ class Channel:
     that forks could inherit while it is held.
     """
 
-    def __init__(self, reading: int, writing: int) -> None:
+    def __init__(self, reading: int, writing: int, mark: int | None = None) -> None:
         self._reader = FileIO(reading, "r")
         self._writer = FileIO(writing, "w", closefd=writing != reading)
         self._received = bytearray()
+        self.mark = None if mark is None else open_mark(mark)  # both ends have one, or neither has
 
     def __del__(self) -> None:
         self.close()
@@ -29,6 +32,7 @@ class Channel:
     def close(self) -> None:
         self._writer.close()
         self._reader.close()
+        self.mark = None
 
     def send(self, message: Any) -> None:
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
@@ -49,18 +53,20 @@ class Channel:
         del self._received[:count]
         return taken
 
-    def send_socket(self, end: socket.socket) -> None:
+    def send_socket(self, end: socket.socket, mark: int | None) -> None:
         """Only over a socket, and only while no message is on its way in this direction."""
         with self._as_socket() as carrier:
-            socket.send_fds(carrier, [b"."], [end.fileno()])
+            socket.send_fds(carrier, [b"."], [end.fileno()] if mark is None else [end.fileno(), mark])
 
     def receive_socket(self) -> "Channel":
         with self._as_socket() as carrier:
-            _, descriptors, _, _ = socket.recv_fds(carrier, 1, 1)
-        if not descriptors:
+            _, descriptors, flags, _ = socket.recv_fds(carrier, 1, 2)
+        if not descriptors or flags & socket.MSG_CTRUNC:  # this process may have had no room for them all
+            for descriptor in descriptors:
+                os.close(descriptor)
             raise EOFError
         os.set_inheritable(descriptors[0], False)
-        return Channel(descriptors[0], descriptors[0])
+        return Channel(descriptors[0], *descriptors)
 
     def _as_socket(self) -> socket.socket:
         carrier = socket.socket(fileno=os.dup(self._reader.fileno()))

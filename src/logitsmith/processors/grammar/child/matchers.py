@@ -20,7 +20,8 @@ _LIMITS = llguidance.LLParserLimits(
     step_lexer_fuel=2**50, max_lexer_states=2**30, step_max_items=2**30, max_items_in_row=2500, verbose_errors=False
 )
 _TOKEN_BYTES = 512  # allowed for each token that a matcher holds, so that long outputs pass no limit; JSON needs 200
-_MOST_NUMBERS, _NUMBERED_BYTES = 512, 2 * 2**20  # bounds on the masks that the host keeps for one process
+_HOLD_SECONDS = 0.002  # of CPU time, after which the replies so far are sent
+MOST_NUMBERS, _NUMBERED_BYTES = 512, 2 * 2**20  # bounds on the masks that the host keeps for one process
 
 
 class _Tokens(SimpleNamespace):
@@ -109,21 +110,32 @@ class Matchers:
         self._starts[grammar] = start
         return first_mask
 
-    def masks(self, ended: list[int], jobs: list[MaskJob]) -> Iterator[MaskReply]:
-        """One reply for each job, sent at once, so that the host knows which job it was if the process ends."""
+    def masks(self, mark: memoryview | None, ended: list[int], jobs: list[MaskJob]) -> Iterator[list[MaskReply]]:
+        """One reply for each job. They go in batches, since waking the host costs about as much as a mask.
+
+        If the process ends, `mark` tells the host which sequence it was working on. With none, each reply goes alone.
+        """
         for sequence in ended:
             self._sequences.pop(sequence, None)
         self._make_room(sum(len(job[3]) for job in jobs))
+        replies: list[MaskReply] = []
+        unsent_seconds = 0.0
         for sequence, grammar, kept, tokens, seconds in jobs:
+            if mark is not None:
+                mark[0] = sequence
             resources.limit_time(seconds)
             began = time.thread_time()
             matcher, held = self._rewound(sequence, grammar, kept)
             held += tokens[: matcher.try_consume_tokens(tokens)] if tokens else ()
             mask = matcher.compute_bitmask() if len(held) == kept + len(tokens) else b""
-            error = matcher.get_error()
-            growth = self._growth() if sequence == jobs[-1][0] else 0
             number, new_mask = self._numbered(grammar, mask)
-            yield len(held), number, new_mask, error and reason(error), time.thread_time() - began, growth
+            error, is_last = matcher.get_error(), sequence == jobs[-1][0]
+            growth, spent = self._growth() if is_last else 0, time.thread_time() - began
+            replies.append((len(held), number, new_mask, error and reason(error), spent, growth))
+            unsent_seconds += spent
+            if mark is None or is_last or error or unsent_seconds > _HOLD_SECONDS:
+                yield replies
+                replies, unsent_seconds = [], 0.0
             if error and self._has_broken(grammar):
                 raise SystemExit
 
@@ -131,7 +143,7 @@ class Matchers:
         """The mask's number, and the mask itself if the host has not had it under that number."""
         if (number := self._numbers.get((grammar, mask))) is not None:
             return number, None
-        if len(self._numbers) * len(mask) > _NUMBERED_BYTES or len(self._numbers) >= _MOST_NUMBERS:
+        if len(self._numbers) * len(mask) > _NUMBERED_BYTES or len(self._numbers) >= MOST_NUMBERS:
             self._numbers.clear()
         number = self._numbers[grammar, mask] = len(self._numbers)
         return number, mask

@@ -9,6 +9,7 @@ from typing import Any
 
 from logitsmith.processors.grammar.child import resources
 from logitsmith.processors.grammar.child.channel import Channel
+from logitsmith.processors.grammar.child.mark import new_mark
 from logitsmith.processors.grammar.child.matchers import Matchers
 
 
@@ -48,8 +49,8 @@ def _serve_one(channel: Channel, matchers: Matchers) -> Channel | None:
         return _fork(channel)
     resources.limit_time(seconds)
     if command == "masks":
-        for reply in matchers.masks(*arguments):
-            channel.send(reply)
+        for replies in matchers.masks(channel.mark, *arguments):
+            channel.send(replies)
     else:
         channel.send(_outcome(getattr(matchers, command), arguments))
     resources.limit_time(0)
@@ -72,6 +73,7 @@ def _fork(channel: Channel) -> Channel | None:
     """Copy this process, and send the host a channel to the copy. Returns the copy's end of it, in the copy."""
     assert sys.platform != "win32"
     hosts_end, own_end = socket.socketpair()
+    mark = new_mark()
     with hosts_end, own_end:
         gc.freeze()  # a collection would write to every object, and so copy the pages that the two share
         try:
@@ -79,8 +81,10 @@ def _fork(channel: Channel) -> Channel | None:
         except OSError:  # no room for a process: the host finds the new channel closed
             is_copy = False
         if not is_copy:
-            channel.send_socket(hosts_end)
+            channel.send_socket(hosts_end, mark)
+            if mark is not None:
+                os.close(mark)
             return None
         channel.close()
         descriptor = own_end.detach()
-    return Channel(descriptor, descriptor)
+    return Channel(descriptor, descriptor, mark)

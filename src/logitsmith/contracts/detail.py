@@ -43,7 +43,7 @@ class _Unfrozen:
 
 
 def new_detail(token_id: int, values: list[Any], top: Any, notes: dict[str, Any], sampling_mask: Any) -> TokenDetail:
-    """As the class would make it, in a fifth of the time. `values` are the numbers after `token_id`, in order."""
+    """As the class would make it, but faster. `values` are the numbers after `token_id`, in order."""
     new: Any = _Unfrozen()
     new.token_id, new.top, new.notes, new.sampling_mask = token_id, top, notes, sampling_mask
     new.logprob, new.rank, new.logit, new.entropy, new.log_z, new.log_z_temperature = values

@@ -133,7 +133,7 @@ class Step:
 
 
 class _Details:
-    """A step's results as Python values. NumPy converts all the rows in about the time that it takes for three."""
+    """A step's results as Python values. All rows are converted together, since each call of NumPy is slow."""
 
     __slots__ = ("_masks", "_notes", "_rows", "_tokens", "_tops", "_values")
 

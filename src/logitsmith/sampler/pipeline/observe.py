@@ -83,11 +83,8 @@ def _observe(inputs: StepInputs, row: int, token_id: int, values: list[float], t
         if (given := inputs.dense_inputs.get((row, instance.name))) is not None:
             token.logprob_before_apply = _logprob(given, token_id)
         if instance.cls.observes_raw:
-            token.logprob, token.entropy, token.log_z = (
-                values[_LOGIT] - values[_LOG_Z],
-                values[_ENTROPY],
-                values[_LOG_Z],
-            )
+            token.entropy, token.log_z = values[_ENTROPY], values[_LOG_Z]
+            token.logprob = values[_LOGIT] - token.log_z
             if top is not None and (count := instance.processor.observed_top):
                 token.top = dict(top[:count])
         instance.observe(token, notes)

@@ -30,13 +30,13 @@ class TokenObserver:
 
     def run(self, logits: torch.Tensor, inputs: StepInputs, outcome: Outcome) -> None:
         """Fill `inputs.observed`. A row whose processor raises is failed, and loses its token."""
-        owners, tokens, values = inputs.layout.owners, outcome.tokens.tolist(), outcome.values.tolist()
-        rows = [row for row in inputs.layout.observed_rows if tokens[row] != NONE]
-        if hidden := [row for row in rows if owners[row].hides_stats]:
-            outcome.values[hidden, _LOGIT:] = np.nan  # what processors observe adds nothing to the reply
-        tops = self._measure(logits, inputs, [row for row in rows if owners[row].observed_top > 0], tokens, values)
-        observed = {}
-        for row in rows:
+        layout, tokens, values = inputs.layout, outcome.tokens.tolist(), outcome.values.tolist()
+        if layout.hidden_stats_rows:  # what processors observe adds nothing to the reply
+            outcome.values[layout.hidden_stats_rows, _LOGIT:] = np.nan
+        tops, observed = self._measure(logits, inputs, tokens, values), {}
+        for row in layout.observed_rows:
+            if tokens[row] == NONE:
+                continue
             try:
                 observed[row] = _observe(inputs, row, tokens[row], values[row], tops.get(row))
             except RowFailure as failure:
@@ -44,17 +44,17 @@ class TokenObserver:
                 blank(outcome, [row])
         inputs.observed = observed
         for row, observation in observed.items():
-            if observations := owners[row].observations:
+            if observations := layout.owners[row].observations:
                 observations.drawn = [observation]
 
     def _measure(
-        self, logits: torch.Tensor, inputs: StepInputs, rows: list[int], tokens: list[int], values: list[list[float]]
+        self, logits: torch.Tensor, inputs: StepInputs, tokens: list[int], values: list[list[float]]
     ) -> dict[int, _Top]:
-        """The likeliest tokens of these rows. Their raw statistics are written to `values`.
+        """The likeliest tokens of the rows that observe them. Those rows' raw statistics are written to `values`.
 
         This takes a pass of its own, since a slot has one list of the likeliest tokens, and that is the reply's.
         """
-        if not rows:
+        if not (rows := [row for row in inputs.layout.observed_top_rows if tokens[row] != NONE]):
             return {}
         counts = [min(inputs.layout.owners[row].observed_top, self._vocabulary.size) for row in rows]
         slots = np.full(len(logits), NONE, np.int64)

@@ -3,13 +3,22 @@
 import weakref
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
+from logitsmith.kernels import bitmask
 from logitsmith.params import limits
 from logitsmith.processors.grammar.child.messages import MaskJob, MaskReply
 from logitsmith.processors.grammar.process import Process
 
 FULL_BYTES = 32 * 2**20
 MAX_SURPLUS_BYTES = 512 * 2**20  # of all the full runners
+
+
+class NextTokens(NamedTuple):
+    """What a grammar allows at one point. Sequences share it."""
+
+    mask: bitmask.Mask | None  # None if the last token did not fit
+    may_end: bool
 
 
 class Runner:
@@ -24,6 +33,7 @@ class Runner:
         self.surplus = 0  # bytes that a new process would not need for the same sequences
         self._needed: int | None = 0  # the growth that rebuilding them took; None until that is known
         self.ended: deque[int] = deque()  # sequences to forget; the garbage collector adds them, on any thread
+        self.numbered: dict[int, NextTokens] = {}  # the masks that its process has sent, by the number that it gave
         self._loaded: set[int] = set()
         self._loaded_in = 0  # the start of the process that `_loaded` describes
 
@@ -41,12 +51,13 @@ class Runner:
         ended = [self.ended.popleft() for _ in range(len(self.ended))]
         self.process.send(("masks", 0, ended, jobs))
 
-    def receive(self) -> MaskReply:
-        reply: MaskReply = self.process.receive()
-        if growth := reply[-1]:
+    def receive(self) -> list[MaskReply]:
+        """The next of the replies, in the order of their jobs."""
+        replies: list[MaskReply] = self.process.receive()
+        if growth := replies[-1][-1]:
             self._needed = growth if self._needed is None else self._needed
             self._note(growth)
-        return reply
+        return replies
 
     def shrink(self) -> None:
         """End the process. The next step starts a new one, whose lexers hold only the states that are in use."""

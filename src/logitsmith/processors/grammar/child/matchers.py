@@ -20,6 +20,8 @@ _LIMITS = llguidance.LLParserLimits(
     step_lexer_fuel=2**50, max_lexer_states=2**30, step_max_items=2**30, max_items_in_row=2500, verbose_errors=False
 )
 _TOKEN_BYTES = 512  # allowed for each token that a matcher holds, so that long outputs pass no limit; JSON needs 200
+_HOLD_SECONDS = 0.002  # of CPU time, after which the replies so far are sent
+MOST_NUMBERS, _NUMBERED_BYTES = 512, 2 * 2**20  # bounds on the masks that the host keeps for one process
 
 
 class _Tokens(SimpleNamespace):
@@ -35,7 +37,8 @@ class Matchers:
     def __init__(self) -> None:
         self._starts: dict[int, LLMatcher] = {}  # by grammar
         self._sequences: dict[int, tuple[LLMatcher, list[int]]] = {}  # a matcher, and the tokens that it holds
-        self._last_masks: dict[int, bytes] = {}  # by sequence; inside a string, one mask holds for token after token
+        # By grammar and mask. Most masks come again and again, as inside a string or before a key.
+        self._numbers: dict[tuple[int, bytes], int] = {}
         self._first_peak = self._first_address_space = 0
         self._token_bytes = 0  # allowed for the most tokens that the matchers have held at once
 
@@ -52,7 +55,6 @@ class Matchers:
 
     def _make_room(self, new_tokens: int) -> None:
         needed = _TOKEN_BYTES * (new_tokens + sum(len(held) for _, held in self._sequences.values()))
-        needed += sum(map(len, self._last_masks.values()))
         if needed > self._token_bytes:
             self._token_bytes = needed
             self._limit_memory()
@@ -108,24 +110,43 @@ class Matchers:
         self._starts[grammar] = start
         return first_mask
 
-    def masks(self, ended: list[int], jobs: list[MaskJob]) -> Iterator[MaskReply]:
-        """One reply for each job, sent at once, so that the host knows which job it was if the process ends."""
+    def masks(self, mark: memoryview | None, ended: list[int], jobs: list[MaskJob]) -> Iterator[list[MaskReply]]:
+        """One reply for each job. They go in batches, since waking the host costs about as much as a mask.
+
+        If the process ends, `mark` tells the host which sequence it was working on. With none, each reply goes alone.
+        """
         for sequence in ended:
             self._sequences.pop(sequence, None)
-            self._last_masks.pop(sequence, None)
         self._make_room(sum(len(job[3]) for job in jobs))
+        replies: list[MaskReply] = []
+        unsent_seconds = 0.0
         for sequence, grammar, kept, tokens, seconds in jobs:
+            if mark is not None:
+                mark[0] = sequence
             resources.limit_time(seconds)
             began = time.thread_time()
             matcher, held = self._rewound(sequence, grammar, kept)
             held += tokens[: matcher.try_consume_tokens(tokens)] if tokens else ()
             mask = matcher.compute_bitmask() if len(held) == kept + len(tokens) else b""
-            error = matcher.get_error()
-            growth = self._growth() if sequence == jobs[-1][0] else 0
-            is_same, self._last_masks[sequence] = mask == self._last_masks.get(sequence), mask
-            yield len(held), None if is_same else mask, error and reason(error), time.thread_time() - began, growth
+            number, new_mask = self._numbered(grammar, mask)
+            error, is_last = matcher.get_error(), sequence == jobs[-1][0]
+            growth, spent = self._growth() if is_last else 0, time.thread_time() - began
+            replies.append((len(held), number, new_mask, error and reason(error), spent, growth))
+            unsent_seconds += spent
+            if mark is None or is_last or error or unsent_seconds > _HOLD_SECONDS:
+                yield replies
+                replies, unsent_seconds = [], 0.0
             if error and self._has_broken(grammar):
                 raise SystemExit
+
+    def _numbered(self, grammar: int, mask: bytes) -> tuple[int, bytes | None]:
+        """The mask's number, and the mask itself if the host has not had it under that number."""
+        if (number := self._numbers.get((grammar, mask))) is not None:
+            return number, None
+        if len(self._numbers) * len(mask) > _NUMBERED_BYTES or len(self._numbers) >= MOST_NUMBERS:
+            self._numbers.clear()
+        number = self._numbers[grammar, mask] = len(self._numbers)
+        return number, mask
 
     def _rewound(self, sequence: int, grammar: int, kept: int) -> tuple[LLMatcher, list[int]]:
         """The sequence's matcher, holding its first `kept` tokens."""

@@ -146,8 +146,11 @@ def _some_key(row: Row, length: int, attempt: int) -> float:
 
 
 @kernel
-def _select(row: Row, length: int, target: float) -> Cut:
-    """Quickselect: the highest cut through the lists that keeps the weight `target`; the lowest, if none does."""
+def _select(row: Row, length: int, target: float) -> tuple[Cut, float]:
+    """Quickselect: the highest cut through the lists that keeps the weight `target`; the lowest, if none does.
+
+    Also returns how much more than `target` the cut keeps.
+    """
     cut, attempt = Cut(-math.inf, ALL_TIES), 1
     while length:
         one, two = _some_key(row, length, attempt), _some_key(row, length, attempt + 1)
@@ -158,9 +161,9 @@ def _select(row: Row, length: int, target: float) -> Cut:
             cut, target, low, high = Cut(pivot, ALL_TIES), target - above - tied, -math.inf, pivot
         elif above < target:
             needed = max(1, math.ceil((target - above) * ties / tied - 1e-9))
-            return Cut(pivot, needed if needed < ties else ALL_TIES)
+            return Cut(pivot, needed if needed < ties else ALL_TIES), above + tied * needed / ties - target
         length = _narrow(row, length, low, high)
-    return cut
+    return cut, 0.0
 
 
 @kernel
@@ -170,12 +173,14 @@ def _estimate(row: Row, centre: float, high: float, scale: float, share: float) 
         return high if share <= 0 else -math.inf
     length = gather(row, centre, -math.inf, high, _SAMPLED)
     weight = _weigh_list(row, length, centre, scale)
-    return _select(row, length, share * weight).key if share * weight > 0 else -math.inf
+    return _select(row, length, share * weight)[0].key if share * weight > 0 else -math.inf
 
 
 @kernel
-def cut_at_weight(row: Row, centre: float, scale: float, target: float, total: float, low: float, step: float) -> Cut:
-    """The highest cut that keeps the weight `target`, out of `total`.
+def cut_at_weight(
+    row: Row, centre: float, scale: float, target: float, total: float, low: float, step: float
+) -> tuple[Cut, float]:
+    """The highest cut that keeps the weight `target`, out of `total`, and how much more it keeps.
 
     It lists one band of keys after another, until one holds the cut. The first reaches down to `low`, and each of the
     next few is `step` wide: that settles a peaked row. For a flat one, a sample says where the band should lie. Only
@@ -216,8 +221,8 @@ def cut_at_count(row: Row, count: int) -> Cut:
         length += count_bits(maxima > -math.inf)
     _weigh_list(row, length, BY_LOGIT, COUNT)
     few = length <= _SAMPLED and length < count
-    low = -math.inf if few else _select(row, length, min(count, (length + 1) // 2)).key
-    return cut_at_weight(row, BY_LOGIT, COUNT, count, length * group // LANES * BLOCK, low, 1.0)
+    low = -math.inf if few else _select(row, length, min(count, (length + 1) // 2))[0].key
+    return cut_at_weight(row, BY_LOGIT, COUNT, count, length * group // LANES * BLOCK, low, 1.0)[0]
 
 
 @inlined

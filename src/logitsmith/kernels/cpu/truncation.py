@@ -113,24 +113,20 @@ def _bounds(row: Row, temperature: float, attempt: int) -> tuple[float, float]:
 
 
 @spliced
-def _nucleus(row: Row, share: float, total: float, temperature: float) -> Cut:
-    # The nucleus nearly always ends above 1/16 of the weight to be dropped.
-    low = min(_logit_of(row, (1 - share) * total / 16, temperature), peak_of(row))
-    return cut_at_weight(row, BY_LOGIT, scale_of(temperature), share * total, total, low, _BAND * temperature)
-
-
-@spliced
 def _top_p(row: Row, share: float, temperature: float) -> None:
-    """A larger total never keeps less, so a cut that both bounds on the total give is the true total's too."""
-    attempt, promising = 0, 1 - share  # the most doubt at which it is worth looking for the cuts
+    """The cut for the least total that the bounds allow is settled once it keeps enough for the greatest too."""
+    attempt, cut, kept = 0, Cut(-math.inf, ALL_TIES), -1.0
+    promising = 1 - share  # the most doubt at which it is worth looking for a cut
     while True:
         total, doubt = _bounds(row, temperature, attempt)
-        if doubt <= promising:
-            cut = _nucleus(row, share, total, temperature)
-            last_weight = math.exp((cut.key - peak_of(row)) / temperature)
-            if doubt == 0 or (doubt < last_weight and cut == _nucleus(row, share, total + doubt, temperature)):
-                break
-            promising = min(doubt, last_weight) / 4
+        if share * total > kept and doubt <= promising:
+            # The nucleus nearly always ends above 1/16 of the weight to be dropped.
+            low = min(_logit_of(row, (1 - share) * total / 16, temperature), peak_of(row))
+            scale, step = scale_of(temperature), _BAND * temperature
+            cut, spare = cut_at_weight(row, BY_LOGIT, scale, share * total, total, low, step)
+            kept, promising = share * total + max(spare, 0.0), math.exp((cut.key - peak_of(row)) / temperature)
+        if share * (total + doubt) <= kept:
+            break
         attempt += 1
     if temperature > HOT:
         keep_weight(row, BY_LOGIT, cut.key, share * total, temperature)
@@ -163,7 +159,7 @@ def _typical(row: Row, share: float, temperature: float) -> None:
     # A token's surprise is as far from the entropy as its logit is from the mean logit.
     mean, step = -depth * temperature, _BAND * temperature
     centre = max(peak_of(row) + mean, -LARGEST)
-    cut = cut_at_weight(row, centre, scale_of(temperature), share * total, total, -step / 8, step)
+    cut, _ = cut_at_weight(row, centre, scale_of(temperature), share * total, total, -step / 8, step)
     if temperature > HOT or is_flat:
         keep_weight(row, mean, cut.key, share * total, temperature)
     else:

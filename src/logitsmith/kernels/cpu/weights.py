@@ -33,9 +33,9 @@ from logitsmith.kernels.cpu.vector import (
 LOG2_E = 1 / math.log(2)
 UNIT_SCALE = float(np.float32(LOG2_E))
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer, biased as an exponent, in the low bits
-FIRST_DEPTH = 10.0  # nats below the peak: the blocks that the first attempt sums
+FIRST_DEPTH = 12.0  # nats below the peak: the blocks that the first attempt sums
 _DEEPER = 2.0  # nats, for each further attempt
-_BOUNDED_ATTEMPTS = 6  # the next sums every block
+_BOUNDED_ATTEMPTS = 5  # the next sums every block
 
 
 @inlined
@@ -154,7 +154,7 @@ def weight_bounds(row: Row, scale: float, attempt: int) -> tuple[float, float]:
             in_moments = load(row.moment_scales, first) == scale
             stale = heavy & ~(in_moments | (load(row.sum_scales, first) == scale))
             if stale:
-                _sum_blocks(row, first, stale, scale, 0)
+                _sum_blocks(row, first, stale, scale, AHEAD // 4)
             sums = where(in_moments, load(row.moment_sums, first), load(row.sums, first))
             masses = where(heavy, sums * weights, weights)
             store(row.masses, first, masses)
@@ -178,7 +178,7 @@ def weight_and_depth(row: Row, scale: float) -> tuple[float, float]:
         live = maxima > -math.inf
         stale = live & ~(load(row.moment_scales, first) == scale)
         if stale:
-            _moments_of_blocks(row, first, stale, scale, 0)
+            _moments_of_blocks(row, first, stale, scale, AHEAD // 4)
         exponent, sums = exponents(maxima, peak, scale), load(row.moment_sums, first)
         factor = exp2(exponent)
         total += sum_lanes(where(live, sums * factor, 0.0))

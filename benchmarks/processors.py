@@ -17,7 +17,7 @@ from logitsmith.bench.workloads import history, stepper, workloads
 
 PLAIN = SamplingParams(**TOP_P)
 SPARSE = PLAIN.replace(processors={"nudge": {"favoured": 11}})
-DENSE = PLAIN.replace(processors={"soften": {}})
+DENSE = PLAIN.replace(processors={"lift": {}})
 
 
 class Nudge(Processor):
@@ -33,12 +33,14 @@ class Nudge(Processor):
         edits.bias({self.config.favoured: 0.5})
 
 
-class Soften(DenseProcessor):
-    name = "soften"
+class Lift(DenseProcessor):
+    """Changes one logit, so that what is timed is the way out of the kernel and back."""
+
+    name = "lift"
 
     @classmethod
     def apply(cls, logits, rows):
-        logits *= 0.9
+        logits[:, 11] += 0.5
 
 
 class Surprise(Processor):
@@ -100,14 +102,14 @@ def contenders(batch: int, size: int) -> dict[str, Contender]:
     return {
         "plain": stepper(plain, size),
         "plain again": stepper(plain, size),
-        "idle": stepper(plain, size, processors=[Nudge, Soften]),
+        "idle": stepper(plain, size, processors=[Nudge, Lift]),
         "idle batch": stepper(plain, size, processors=[Idle]),
         "sparse": stepper([SPARSE] * batch, size, processors=[Nudge]),
         "record": stepper([PLAIN.replace(processors={"surprise": {}})] * batch, size, processors=[Surprise]),
         "raw record": stepper([PLAIN.replace(processors={"doubt": {}})] * batch, size, processors=[Doubt]),
         "mirostat": stepper([PLAIN.replace(mirostat=2)] * batch, size),
-        "one dense": stepper([DENSE, *plain[1:]], size, processors=[Soften]),
-        "dense": stepper([DENSE] * batch, size, processors=[Soften]),
+        "one dense": stepper([DENSE, *plain[1:]], size, processors=[Lift]),
+        "dense": stepper([DENSE] * batch, size, processors=[Lift]),
         "churn": churning(PLAIN, batch, size),
         "sparse churn": churning(SPARSE, batch, size),
         "full": stepper([full] * batch, size),
@@ -122,6 +124,9 @@ def table_rows(times: dict[str, float]) -> list[list[str]]:
     def added(name: str, to: str = "plain") -> str:
         return f"{(times[name] - times[to]) / times[FLOOR]:+.2f} x floor"
 
+    def whole(name: str) -> str:
+        return f"{times[name] / times[FLOOR]:.2f} x floor"
+
     def share(name: str) -> str:
         return f"{times[name] / times['plain'] - 1:+.1%}"
 
@@ -130,16 +135,16 @@ def table_rows(times: dict[str, float]) -> list[list[str]]:
 
     rows = {
         FLOOR: ("The floor", "", ""),
-        "plain": ("No processor", "", ""),
+        "plain": ("No processor", whole("plain"), ""),
         "plain again": ("No processor again: the noise", share("plain again"), ""),
         "idle": ("A sparse and a dense one loaded, unused", share("idle"), "under 2%"),
         "idle batch": ("A BatchProcessor loaded, unused", share("idle batch"), "under 2%"),
         "sparse": ("A sparse one on every request", added("sparse"), "at most 0.3 x floor"),
         "record": ("A record on every request", added("record"), ""),
         "raw record": ("The same, of the raw entropy", added("raw record"), ""),
-        "mirostat": ("Mirostat, the whole step", f"{times['mirostat'] / times[FLOOR]:.2f} x floor", "at most 2.2"),
+        "mirostat": ("Mirostat, the whole step", whole("mirostat"), "at most 2.2"),
         "one dense": ("A dense one on one request", added("one dense"), ""),
-        "dense": ("A dense one on every request", added("dense"), ""),
+        "dense": ("A dense one on every request, the whole step", whole("dense"), "at most 4.5"),
         "churn": ("One joins, one leaves", against("churn", "plain"), "under 1.2"),
         "sparse churn": ("The same, all sparse", against("sparse churn", "sparse"), "under 1.2"),
         "full churn": ("The same, the full workload", against("full churn", "full"), "under 1.2"),

@@ -16,6 +16,8 @@ from logitsmith.contracts.vocabulary import Vocabulary
 if TYPE_CHECKING:
     import torch
 
+    from logitsmith.kernels.survivors import Index
+
 NOTE = "_note"  # the attribute in which a processor's note waits for the sampler
 
 
@@ -95,6 +97,7 @@ class DenseRow(_Owner):
     """The owner of one row of a dense processor's logits. It unpacks as `processor, history`."""
 
     _read_raw_logits: Callable[[], torch.Tensor]
+    _find_survivors: Callable[[], Index]
 
     @property
     def raw_logits(self) -> torch.Tensor:
@@ -102,10 +105,20 @@ class DenseRow(_Owner):
         return self._read_raw_logits()
 
 
-def dense_row(processor: Processor, history: History, read_raw_logits: Callable[[], torch.Tensor]) -> DenseRow:
+def dense_row(
+    processor: Processor,
+    history: History,
+    read_raw_logits: Callable[[], torch.Tensor],
+    find_survivors: Callable[[], Index],
+) -> DenseRow:
     row = DenseRow(processor, history)
-    vars(row)["_read_raw_logits"] = read_raw_logits
+    vars(row).update(_read_raw_logits=read_raw_logits, _find_survivors=find_survivors)
     return row
+
+
+def survivors_of(row: DenseRow) -> Index:
+    """An index that covers every token that is not masked, for built-ins that run after the truncation."""
+    return row._find_survivors()  # noqa: SLF001
 
 
 class DenseProcessor(Processor):

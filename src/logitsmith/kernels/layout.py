@@ -37,10 +37,11 @@ SLOT = np.dtype(
         ("xtc_threshold", "f8"),
         ("logprobs", "i8"),  # NONE when off, otherwise at most the vocabulary size
         ("logprobs_mode", "i8"),  # a Mode
-        ("stats", "i8"),
+        ("stats", "i8"),  # 0, 1 or RAW_STATS
         ("observed", "i8"),  # whether to report Value.SAMPLED_LOGPROB
     ]
 )
+RAW_STATS = 2  # a back end may spare the sums for Value.LOG_Z_TEMPERATURE, and report anything there
 
 # One record for each token that a slot treats specially, in ascending order of token.
 ENTRY = np.dtype(

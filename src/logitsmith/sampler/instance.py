@@ -8,6 +8,7 @@ import torch
 
 from logitsmith.contracts import DenseRow, DrawnToken, Edits, History, Processor, Vocabulary
 from logitsmith.contracts.processor import NOTE, dense_row, overrides, take_note
+from logitsmith.kernels.survivors import Index
 from logitsmith.registry.registry import Use
 from logitsmith.sampler.failures import failure_in
 from logitsmith.sampler.random_stream import ProcessorRandom
@@ -49,11 +50,11 @@ class ProcessorInstance:
             if NOTE in self.processor.__dict__:
                 self.collect_note(notes)
 
-    def dense_row(self, read_raw_logits: Callable[[], torch.Tensor]) -> DenseRow:
+    def dense_row(self, read_raw_logits: Callable[[], torch.Tensor], find_survivors: Callable[[], Index]) -> DenseRow:
         """What the class's `apply` is given for this sequence's row. Call `collect_note` afterwards."""
         self._random.drawn = 0
         take_note(self.processor)  # from an `apply` that raised
-        return dense_row(self.processor, self._history, read_raw_logits)
+        return dense_row(self.processor, self._history, read_raw_logits, find_survivors)
 
     def observe(self, token: DrawnToken, notes: Notes) -> None:
         self._random.drawn = 0

@@ -8,7 +8,7 @@ import numpy as np
 from logitsmith.contracts import DenseProcessor, History
 from logitsmith.contracts.processor import overrides
 from logitsmith.contracts.records import RecordStore
-from logitsmith.kernels.layout import NONE
+from logitsmith.kernels.layout import NONE, RAW_STATS
 from logitsmith.kernels.state import State
 from logitsmith.params import SamplingParams, limits
 from logitsmith.params.errors import brief
@@ -74,7 +74,7 @@ class Sequence:
         settings = plan.settings
         if self.hides_stats:
             settings = settings.copy()
-            settings["stats"] = True
+            settings["stats"] = RAW_STATS
         self.slot = self._state.open(settings, entries, plan.mask, self.stream.key_at(position), position)
         self._update_needs()
 

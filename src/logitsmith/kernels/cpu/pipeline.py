@@ -24,7 +24,7 @@ from logitsmith.kernels.cpu.memory import (
 from logitsmith.kernels.cpu.row import FLOAT32, STALE, Row, attach, clone, peak_of, row_at
 from logitsmith.kernels.cpu.truncation import after_invariants, before_invariants, keep_best, reach_of
 from logitsmith.kernels.cpu.weights import FIRST_DEPTH, LOG2_E, UNIT_SCALE, scale_of, scan
-from logitsmith.kernels.layout import EXTRA, NONE, SLOT, Mode, Stage, Status, Value
+from logitsmith.kernels.layout import EXTRA, NONE, RAW_STATS, SLOT, Mode, Stage, Status, Value
 from logitsmith.kernels.rng import DRAW_LANE
 
 _job, _slot, _extra = record_reader(JOB), record_reader(SLOT), record_reader(EXTRA)
@@ -44,7 +44,7 @@ def _early_scales(slot: Slot, observes: bool, draws: bool) -> tuple[float, float
     Only speed rests on it.
     """
     mode = slot.logprobs_mode if observes and slot.logprobs != NONE else NONE
-    stats = observes and slot.stats
+    stats = slot.stats if observes else 0
     narrows = slot.top_k > 0 or slot.min_p > 0 or slot.top_n_sigma > 0
     draws = draws and slot.temperature > 0
     scale, moment_scale = STALE, UNIT_SCALE if stats or (draws and slot.dynatemp_range > 0) else STALE
@@ -58,7 +58,7 @@ def _early_scales(slot: Slot, observes: bool, draws: bool) -> tuple[float, float
     needs_total = slot.xtc_probability > 0 or slot.observed != 0 or mode == Mode.PROCESSED.value
     cuts_first = slot.top_p < 1 or slot.epsilon_cutoff > 0  # and these make do with bounds on the total
     reach = math.inf if needs_total and not cuts_first else FIRST_DEPTH * LOG2_E / scale
-    if stats or mode == Mode.TEMPERATURE.value:
+    if stats == 1 or mode == Mode.TEMPERATURE.value:
         scale, reach = own_scale, math.inf
     elif mode == Mode.RAW.value and scale in (STALE, UNIT_SCALE):
         scale, reach = UNIT_SCALE, math.inf
@@ -129,7 +129,7 @@ def _finish(job: Any, number: int, slot: Slot, raw: Row, row: Row, temperature: 
     if slot.observed:
         report.sampled_logprob(row, temperature, token, values)
     if slot.stats:
-        report.statistics(raw, _fixed_temperature(slot), token, values)
+        report.statistics(raw, 1.0 if slot.stats == RAW_STATS else _fixed_temperature(slot), token, values)
     if slot.logprobs != NONE:
         if slot.logprobs_mode != Mode.PROCESSED.value:
             row, temperature = raw, 1.0 if slot.logprobs_mode == Mode.RAW.value else _fixed_temperature(slot)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from logitsmith.contracts import DenseProcessor, DenseRow, DrawnToken, History
-from logitsmith.kernels.survivors import survivors
+from logitsmith.contracts.processor import survivors_of
 from logitsmith.params import SamplingParams
 from logitsmith.processors.field_processor import FieldProcessor
 
@@ -27,9 +27,9 @@ class AdaptiveP(FieldProcessor, DenseProcessor):
 
     @classmethod
     def apply(cls, logits: torch.Tensor, rows: Sequence[DenseRow]) -> None:
-        for row, (_, history) in zip(logits, rows, strict=True):
+        for row, owner in zip(logits, rows, strict=True):
+            history, left = owner.history, survivors_of(owner)
             aim = min(max(2 * history.params.adaptive_target - _average(history), 0.0), 1.0)
-            left = survivors(row)
             distance = row[left].softmax(0).sub_(aim).abs_().div_(_WIDTH)
             row[left] = _PEAK_LOGIT - _SHARPNESS * distance.square() / (1 + distance)  # a masked token stays masked
 

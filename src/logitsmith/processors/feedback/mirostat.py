@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from logitsmith.contracts import DenseProcessor, DenseRow, DrawnToken, Edits, History
-from logitsmith.kernels.survivors import survivors
+from logitsmith.contracts.processor import survivors_of
 from logitsmith.params import SamplingParams
 from logitsmith.processors.field_processor import FieldProcessor
 
@@ -48,9 +48,9 @@ class LateMirostat(_Mirostat, DenseProcessor):
 
     @classmethod
     def apply(cls, logits: torch.Tensor, rows: Sequence[DenseRow]) -> None:
-        for row, (processor, history) in zip(logits, rows, strict=True):
-            values = row[left := survivors(row)]
-            is_unlikely = values.softmax(0) < processor.least_probability(history)
+        for row, owner in zip(logits, rows, strict=True):
+            values = row[left := survivors_of(owner)]
+            is_unlikely = values.softmax(0) < owner.processor.least_probability(owner.history)
             row[left] = values.masked_fill(is_unlikely & (values < values.max()), -math.inf)
 
 

@@ -1,7 +1,7 @@
 """One stage's dense and batch processors, run on rows that leave the kernel as float32 and go back to it afterwards."""
 
 import math
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from logitsmith.kernels.backend import Backend
 from logitsmith.kernels.cpu.backend import CpuBackend
 from logitsmith.kernels.layout import Stage, Status
 from logitsmith.kernels.state import State
+from logitsmith.kernels.survivors import save_row, survivors
 from logitsmith.params.hosted import why_not_raw
 from logitsmith.sampler.failures import RowFailure, failure_in
 from logitsmith.sampler.instance import ProcessorInstance
@@ -59,11 +60,16 @@ class DensePass:
         if not rows:
             return
         tensor, alias = exported.logits, exported.logits.detach()
+        survivors_at = cache(lambda at: survivors(exported.live[at]))
         if overrides(cls, "observe_token"):
-            given = {(row, cls.name): copy for row, copy in zip(rows, tensor.clone(), strict=True)}
+            given = {(row, cls.name): save_row(tensor[at], survivors_at(at)) for at, row in enumerate(rows)}
             self._inputs.dense_inputs = {**self._inputs.dense_inputs, **given}
+        owners = [
+            instances[row].dense_row(partial(self._raw_logits, row), partial(survivors_at, at))
+            for at, row in enumerate(rows)
+        ]
         try:
-            result = cls.apply(alias, [instances[row].dense_row(partial(self._raw_logits, row)) for row in rows])
+            result = cls.apply(alias, owners)
             _copy_result(alias if result is None else result, tensor)
         except Exception as error:
             if len(rows) == 1:

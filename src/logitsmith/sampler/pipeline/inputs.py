@@ -8,6 +8,7 @@ import torch
 
 from logitsmith.kernels.backend import Array, Rows
 from logitsmith.kernels.layout import NONE, Stage, Status
+from logitsmith.kernels.survivors import SavedRow
 from logitsmith.sampler.failures import RowFailure
 from logitsmith.sampler.instance import Notes
 from logitsmith.sampler.observations import Observation
@@ -34,7 +35,7 @@ class StepInputs:
     """The phases of a step fill this in. All its dicts are by row."""
 
     # Few steps have these, so a step that does replaces them and the others spend nothing.
-    dense_inputs: Mapping[tuple[int, str], torch.Tensor] = _EMPTY  # what each observing dense processor was given
+    dense_inputs: Mapping[tuple[int, str], SavedRow] = _EMPTY  # what each observing dense processor was given
     last_dense: Mapping[int, str] = _EMPTY  # the name of the last dense or batch processor that had the row
     observed: Mapping[int, Observation] = _EMPTY
     sampling_masks: Mapping[int, Any] = _EMPTY  # packed

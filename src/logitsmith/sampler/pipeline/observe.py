@@ -10,7 +10,6 @@ from logitsmith.contracts.drawn_token import answer_of
 from logitsmith.kernels.backend import Backend, Outcome, Rows
 from logitsmith.kernels.layout import NONE, Value
 from logitsmith.kernels.state import State
-from logitsmith.kernels.survivors import survivors
 from logitsmith.params import SamplingParams
 from logitsmith.sampler.admission.plan import make_plan
 from logitsmith.sampler.failures import RowFailure
@@ -81,7 +80,7 @@ def _observe(inputs: StepInputs, row: int, token_id: int, values: list[float], t
     for instance in sequence.observers:
         token = DrawnToken(token_id, values[_SAMPLED], notes.get(instance.name))
         if (given := inputs.dense_inputs.get((row, instance.name))) is not None:
-            token.logprob_before_apply = _logprob(given, token_id)
+            token.logprob_before_apply = given.logprob(token_id)
         if instance.cls.observes_raw:
             token.entropy, token.log_z = values[_ENTROPY], values[_LOG_Z]
             token.logprob = values[_LOGIT] - token.log_z
@@ -94,9 +93,3 @@ def _observe(inputs: StepInputs, row: int, token_id: int, values: list[float], t
         if reason and not stop and position + 1 >= sequence.params.min_tokens:
             stop = instance.name, reason
     return Observation(position, token_id, records, stop)
-
-
-def _logprob(row: torch.Tensor, token_id: int) -> float:
-    """Relative to the largest logit, since beside a large one a float32 sum would lose the small terms."""
-    values = row[survivors(row)]
-    return float(row[token_id] - values.max() + values.log_softmax(0).max())

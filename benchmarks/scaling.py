@@ -1,4 +1,4 @@
-"""How a step grows: with flat rows, bfloat16, a mixed batch, more rows and more history; and its state's memory.
+"""How a step grows: with flat rows, T = 1, bfloat16, a mixed batch, more rows and history; and its state's memory.
 
 python -m benchmarks.scaling
 """
@@ -21,6 +21,15 @@ def flat() -> None:
     steps = {str(p): stepper([SamplingParams(temperature=0.8, top_p=p)] * 64, SIZE) for p in shares}
     times = side_by_side(steps, flat_rows(64, SIZE))
     print("Flat rows, x floor:", ", ".join(f"top-p {p} {times[p] / times[FLOOR]:.1f}" for p in steps))
+
+
+def unit_temperature() -> None:
+    """Rows are flatter at T = 1, and the model's own 49,152 logits have no made-up tail."""
+    for size in (SIZE, 49_152):
+        requests = {name: each.replace(temperature=1) for name, each in workloads(size).items() if each.temperature}
+        steps = {name: stepper([params] * 64, size) for name, params in requests.items()}
+        times = side_by_side(steps, real_rows(64, size))
+        print(f"T = 1 at 64 x {size:,}, x floor:", "; ".join(f"{key} {times[key] / times[FLOOR]:.2f}" for key in steps))
 
 
 def bfloat16() -> None:
@@ -70,5 +79,5 @@ def memory() -> None:
 
 if __name__ == "__main__":
     print(machine())
-    for part in (flat, bfloat16, mixed, rows, histories, memory):
+    for part in (flat, unit_temperature, bfloat16, mixed, rows, histories, memory):
         part()

@@ -10,7 +10,7 @@ from logitsmith import SamplingParams
 from tests.kernels.harness import Request, Target, check_step
 
 SIZE = 2**17 - 3
-DEPTHS = [9.9, 10.1, 12.5, 15, 19, 21]  # nats below the peak, on both sides of each attempt's reach
+DEPTHS = [11.9, 12.1, 14.5, 17, 19, 21]  # nats below the peak, on both sides of each attempt's reach
 
 
 def row_with_tail(depth, temperature=1.0, *, full=True):
@@ -40,7 +40,7 @@ def test_a_cut_that_the_tail_decides(rule, depth, full):
     assert (kept > 1) == (full == (rule == "top_p"))
 
 
-@pytest.mark.parametrize("depth", [10.1, 12.5, 15])
+@pytest.mark.parametrize("depth", [12.1, 13, 15])
 def test_a_draw_that_the_tail_decides(depth):
     logits, requests = row_with_tail(depth).repeat(200, 1), [Request(SamplingParams(seed=seed)) for seed in range(200)]
     tokens = Target("cpu").step(logits, requests).token_ids

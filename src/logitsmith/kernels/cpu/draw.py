@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from logitsmith.kernels.cpu.compiler import inlined, kernel
+from logitsmith.kernels.cpu.compiler import inlined, kernel, spliced
 from logitsmith.kernels.cpu.memory import Floats, Slot
-from logitsmith.kernels.cpu.row import BLOCK, Row, peak_of, read
+from logitsmith.kernels.cpu.row import BLOCK, Row, best_token, list_blocks, peak_of, read
 from logitsmith.kernels.cpu.vector import LANES, load, store
 from logitsmith.kernels.cpu.weights import exp2, exponents, weight_bounds
 from logitsmith.kernels.rng import GOLDEN, MIX_1, MIX_2
@@ -45,6 +45,13 @@ def _pick(weights: Floats, first: int, count: int, share: float) -> tuple[int, f
         before += weights[index]
         last = index if weights[index] > 0 else last
     return last, 1.0
+
+
+@spliced
+def argmax(row: Row) -> int:
+    """The lowest id that has the largest logit."""
+    list_blocks(row, peak_of(row))
+    return best_token(row, row.listed[0])
 
 
 @kernel

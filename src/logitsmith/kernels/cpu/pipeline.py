@@ -8,7 +8,7 @@ from numba import types
 
 from logitsmith.kernels.cpu import edits, report
 from logitsmith.kernels.cpu.compiler import entry_point, inlined, source_digest, spliced
-from logitsmith.kernels.cpu.draw import draw, uniform
+from logitsmith.kernels.cpu.draw import argmax, draw, uniform
 from logitsmith.kernels.cpu.job import JOB, SAMPLE
 from logitsmith.kernels.cpu.memory import (
     Slot,
@@ -123,7 +123,7 @@ def _load(job: Any, number: int, slot: Slot, stage: int, raw: Row, row: Row) -> 
 
 @spliced
 def _finish(job: Any, number: int, slot: Slot, raw: Row, row: Row, temperature: float) -> None:
-    token = draw(row, scale_of(temperature), uniform(slot, DRAW_LANE))
+    token = argmax(row) if slot.temperature == 0 else draw(row, scale_of(temperature), uniform(slot, DRAW_LANE))
     longs(job.tokens)[number] = token
     values = doubles(job.values + number * _VALUES * 8)
     if slot.observed:
@@ -151,7 +151,8 @@ def _run(job: Any, index: int, raw: Row, row: Row) -> int:
 
     temperature, to_the_end = 1.0, job.stage == SAMPLE or job.stage >= Stage.TRUNCATED.value
     if slot.temperature == 0:
-        if to_the_end:
+        # `argmax` needs no cut, but whatever describes the final distribution does.
+        if to_the_end and (job.stage != SAMPLE or slot.observed or slot.logprobs_mode == Mode.PROCESSED.value):
             keep_best(row)
     elif job.stage != Stage.EDITED.value and stage != Stage.TRUNCATED.value:
         if stage != Stage.SCALED.value:

@@ -47,3 +47,9 @@ def test_an_export_too_large_for_the_cache_is_whole(size):
     assert torch.equal(sampler_of(40, size).process(logits, range(40)).logits, logits)
     doubling = sampler_of(40, size, SamplingParams(processors={"raise_all": {}}), [RaiseAll])
     assert torch.equal(doubling.process(logits, range(40)).logits, logits * 2)
+
+
+def test_a_small_result_does_not_pin_a_large_buffer():
+    sampler, logits = sampler_of(3, 300), torch.randn(3, 300)
+    address = sampler.process(logits, range(3)).logits.data_ptr()
+    assert sampler.process(logits[:1], [0]).logits.data_ptr() != address

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from logitsmith import Sampler, SamplingParams
+from logitsmith.batch import BatchProcessor
 from tests.plugins.parts import FALLING, GREEDY, dense, drawn_from, loaded, softmax, sparse, step, tokens, using
 
 INF = math.inf
@@ -110,3 +111,28 @@ def test_a_fault_is_laid_at_the_processor_that_made_it(backend, value, cause, or
     sampler.add("b", using("negate"))
     drawn = step(sampler, "ab")
     assert drawn.token_ids.tolist() == [-1, 3] and cause in drawn.errors["a"]
+
+
+def batch_processor(apply):
+    members = {"__init__": lambda *_: None, "is_argmax_invariant": lambda _: False, "update_state": lambda *_: None}
+    return type("Whole", (BatchProcessor,), {"apply": staticmethod(apply), **members})
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def test_a_batch_processor_is_not_shown_a_step_with_no_row_left(backend):
+    only_eos, seen = dense("end", lambda logits, _: logits.index_fill(1, torch.tensor([0, 1, 2]), -INF)), []
+    looking = batch_processor(lambda logits: seen.append(logits.tolist()))
+    sampler = Sampler(4, eos_token_ids=[3], backend=backend, processors=[only_eos, looking])
+    sampler.add("a", using("end", min_tokens=5))
+    assert tokens(sampler, "a") == [3] and seen == [[[-INF, -INF, -INF, 0]]]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+@pytest.mark.parametrize("value", [math.nan, -INF])
+def test_a_row_keeps_its_first_fault_when_a_batch_processor_raises(backend, value):
+    spoil = dense("spoil", lambda logits, _: logits.fill_(value))
+    sampler = Sampler(4, backend=backend, processors=[spoil, batch_processor(lambda _: 1 / 0)])
+    sampler.add("a", using("spoil"))
+    sampler.add("b", GREEDY)
+    errors = step(sampler, "ab").errors
+    assert "'spoil'" in errors["a"] and "ZeroDivisionError" in errors["b"]

@@ -12,12 +12,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from logitsmith.kernels.bitmask import Mask
 from logitsmith.kernels.layout import EXTRA, NONE, Stage
 from logitsmith.kernels.state import State
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 Array = NDArray[Any] | torch.Tensor
+
+
+class ProcessedRows(NamedTuple):
+    """What a dense processor has left."""
+
+    rows: list[int]  # of the step
+    sources: list[int]  # for each of those, its row of `logits` and `masks`
+    logits: torch.Tensor
+    masks: Mask | None  # as `Rows.processed_masks`
 
 
 @dataclass(slots=True)
@@ -30,9 +40,10 @@ class Rows:
     edit_tokens: NDArray[np.int32] | None = None  # in any order, and may repeat within a row
     edit_values: NDArray[np.float32] | None = None  # added after the penalties; minus infinity bans
     masks: NDArray[np.int32] | None = None  # [masks, words]; a row's mask is intersected with its slot's
-    processed: torch.Tensor | None = None  # contiguous float32 [sources, vocab]; never NaN or plus infinity, unless...
-    # ...the CPU kernel is given these [sources, words] masks. It then applies them first, and checks what is left.
-    processed_masks: NDArray[np.int32] | None = None
+    processed: torch.Tensor | None = None  # contiguous float32 [sources, vocab]
+    # [sources, words], for the CPU kernel only: it masks a processed row with these, and then checks its values.
+    # Other back ends take `processed` as it is, so it must hold no NaN or plus infinity.
+    processed_masks: Mask | None = None
 
     def with_extras(self) -> NDArray[np.void]:
         if self.extras is None:
@@ -40,23 +51,22 @@ class Rows:
             self.extras["mask"] = NONE
         return self.extras
 
-    def resume(
-        self,
-        rows: list[int],
-        stage: Stage,
-        processed: torch.Tensor,
-        masks: NDArray[np.int32] | None,
-        sources: list[int],
-    ) -> None:
-        """Have `rows` go on from `stage`, with the logits that the rows `sources` of `processed` hold."""
-        extras, index, first = self.with_extras(), np.array(rows, np.int64), 0
-        extras["stage"][index] = Stage.RAW
+    def resume(self, stage: Stage, parts: list[ProcessedRows]) -> None:
+        """Have the rows of each part go on from `stage`. The kernel reads one tensor, so the parts are joined."""
+        extras, tensors, masks = self.with_extras(), [], []
+        extras["stage"][[row for part in parts for row in part.rows]] = Stage.RAW
         if self.processed is not None and extras["stage"].any():  # other rows still need the earlier tensor
-            first, processed = len(self.processed), torch.cat([self.processed, processed])
-            if masks is not None and self.processed_masks is not None:
-                masks = np.concatenate([self.processed_masks, masks])
-        self.processed, self.processed_masks = processed, masks
-        extras["stage"][index], extras["source"][index] = stage, np.add(sources, first)
+            tensors, masks = [self.processed], [self.processed_masks]
+        for part in parts:
+            extras["stage"][part.rows], extras["source"][part.rows] = (
+                stage,
+                np.add(part.sources, sum(map(len, tensors))),
+            )
+            tensors.append(part.logits)
+            masks.append(part.masks)
+        self.processed = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+        given = [mask for mask in masks if mask is not None]
+        self.processed_masks = np.concatenate(given) if len(given) > 1 else masks[0]
 
 
 class Outcome(NamedTuple):

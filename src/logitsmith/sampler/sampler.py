@@ -322,7 +322,7 @@ class Sampler:
         return sequence
 
     def _up_to_date(self, request_id: Hashable) -> Sequence:
-        """The sequence, with the tokens of every step that is still on a device."""
+        """The sequence, with the tokens of every step that is still on a device or in the backlog."""
         self._pipeline.catch_up()
         return self._sequences.get(request_id) or self._find([request_id])[0]  # which raises
 

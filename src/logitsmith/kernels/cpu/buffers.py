@@ -17,7 +17,7 @@ class Buffers:
         """An array that is the caller's own for as long as the caller keeps it, or any view or tensor of it."""
         size = rows * columns
         for at, (buffer, user) in enumerate(self._lent):
-            if user() is None and size <= len(buffer):
+            if user() is None and size <= len(buffer) <= 2 * size:  # a small array must not pin a large buffer
                 del self._lent[at]
                 break
         else:

@@ -41,7 +41,7 @@ def _fixed_temperature(slot: Slot) -> float:
 def _early_scales(slot: Slot, observes: bool, draws: bool) -> tuple[float, float, float]:
     """The arguments of `scan`: the sums that will be needed are best taken as the row streams in.
 
-    Only speed rests on it.
+    Only speed rests on it. The reach means nothing if the scale is STALE.
     """
     mode = slot.logprobs_mode if observes and slot.logprobs != NONE else NONE
     stats = slot.stats if observes else 0
@@ -113,7 +113,8 @@ def _load(job: Any, number: int, slot: Slot, stage: int, raw: Row, row: Row) -> 
         attach(row, job.processed + source * job.vocab_size * 4, FLOAT32, job.vocab_size)
         if job.processed_masks:
             edits.apply_mask(row, job.processed_masks + source * words * 4, words)
-        scale, moment_scale, reach = _early_scales(slot, False, stage == Stage.EDITED.value != job.stage)
+        draws = stage == Stage.EDITED.value and job.stage != Stage.EDITED.value
+        scale, moment_scale, reach = _early_scales(slot, False, draws)
         return scan(row, scale, moment_scale, reach)
     if observes:
         clone(raw, row)

@@ -45,7 +45,7 @@ class Row(NamedTuple):
     moments: Floats  # ...the sum of weight * log2(weight), for the entropy
     moment_scales: Floats
     listed: Ints  # the output of `list_blocks`
-    masses: Floats  # each block's share of the row's weight, from `total_weight`
+    masses: Floats  # each block's weight or a lower bound on it, from `weight_bounds`
     last_patches: Ints  # an index in `patches`, for a block that is _PATCHED
     scratch: Floats  # room for one block
     nothing: Floats  # a block of minus infinity

@@ -114,9 +114,11 @@ def _bounds(row: Row, temperature: float, attempt: int) -> tuple[float, float]:
 
 @spliced
 def _top_p(row: Row, share: float, temperature: float) -> None:
-    """The cut for the least total that the bounds allow is settled once it keeps enough for the greatest too."""
-    attempt, cut, kept = 0, Cut(-math.inf, ALL_TIES), -1.0
-    promising = 1 - share  # the most doubt at which it is worth looking for a cut
+    """The cut for the least total that the bounds allow is the true one if it keeps enough for the greatest too."""
+    attempt, cut, kept = 0, Cut(-math.inf, ALL_TIES), -math.inf  # `kept` is the weight that the cut keeps
+    # A cut holds only over a range of totals as wide as its last token's weight, so it is not sought while the doubt
+    # is larger. Until a cut has shown that weight, the share to be dropped stands in for it.
+    promising = 1 - share
     while True:
         total, doubt = _bounds(row, temperature, attempt)
         if share * total > kept and doubt <= promising:
@@ -136,7 +138,7 @@ def _top_p(row: Row, share: float, temperature: float) -> None:
 
 @spliced
 def _epsilon(row: Row, cutoff: float, temperature: float) -> None:
-    """The cut is settled once no logit lies between the cuts that the two bounds on the total give."""
+    """The cut is the true one if no logit lies between the cuts that the two bounds on the total give."""
     attempt = 0
     while True:
         total, doubt = _bounds(row, temperature, attempt)

@@ -10,7 +10,7 @@ import torch
 from logitsmith.batch import BatchProcessor
 from logitsmith.contracts import DenseProcessor
 from logitsmith.contracts.processor import overrides
-from logitsmith.kernels.backend import Backend
+from logitsmith.kernels.backend import Backend, ProcessedRows
 from logitsmith.kernels.cpu.backend import CpuBackend
 from logitsmith.kernels.layout import Stage, Status
 from logitsmith.kernels.state import State
@@ -19,6 +19,7 @@ from logitsmith.params.hosted import why_not_raw
 from logitsmith.sampler.failures import RowFailure, failure_in
 from logitsmith.sampler.instance import ProcessorInstance
 from logitsmith.sampler.pipeline.inputs import DenseResult, StepInputs, not_finite_after
+from logitsmith.sampler.pipeline.masking import masked_by_min_tokens
 from logitsmith.sampler.v1.driver import BatchDriver, fail_all
 
 # Each class in order, with its instance for each row that uses it. A batch processor has none, and sees every row.
@@ -42,7 +43,8 @@ class DensePass:
         self, backend: Backend, state: State, logits: torch.Tensor, inputs: StepInputs, stage: Stage, rows: set[int]
     ) -> None:
         self._backend, self._state, self._logits, self._inputs, self._stage = backend, state, logits, inputs, stage
-        self._live = rows  # a row leaves this set when it fails or has no token left
+        self._live = rows  # a row leaves this set when it fails, or when an export finds a fault in it
+        self._waiting: list[ProcessedRows] = []  # not yet given to the kernel, so that they are joined only once
         self._all_rows: _Exported | None = None  # for a batch processor
 
     def run(self, driver: BatchDriver, calls: Calls) -> None:
@@ -50,8 +52,13 @@ class DensePass:
             for cls, instances in calls:
                 if cls not in driver.classes:
                     self._apply_dense(cls, instances)
-                elif self._live:
+                elif self._any_row_is_sound():
                     self._apply_batch(driver, cls)
+        self._resume_waiting()
+
+    def _any_row_is_sound(self) -> bool:
+        """Nearly always the first one is, so they are tried one at a time."""
+        return any(row not in self._inputs.last_dense or self._export([row])[0] for row in sorted(self._live))
 
     def _apply_dense(self, cls: type[DenseProcessor], instances: dict[int, ProcessorInstance]) -> None:
         if not (rows := [row for row in instances if row in self._live]):
@@ -80,7 +87,7 @@ class DensePass:
             return
         for row in rows:
             instances[row].collect_note(self._inputs.notes.setdefault(row, {}))
-        self._return_to_kernel(cls.name, rows, list(range(len(rows))), exported)
+        self._store_result(cls.name, rows, list(range(len(rows))), exported)
 
     def _raw_logits(self, row: int) -> torch.Tensor:
         if reason := why_not_raw(self._inputs.layout.owners[row].params):
@@ -100,12 +107,13 @@ class DensePass:
                 return
             _copy_result(result, self._all_rows.logits)
         except Exception as error:
+            self._fail_faulty_rows()
             fail_all(self._inputs, cls, error)
             self._live.clear()
             return
         finally:
             driver.lazy_logits.take_back()
-        self._return_to_kernel(cls.__name__, list(self._live), list(self._live), self._all_rows)
+        self._store_result(cls.__name__, list(self._live), list(self._live), self._all_rows)
 
     def _export_all(self) -> torch.Tensor:
         """An alias of the whole step's logits. A row that is not live is zeros, and its result is ignored."""
@@ -117,6 +125,8 @@ class DensePass:
 
     def _export(self, rows: list[int]) -> tuple[list[int], _Exported]:
         """Those of `rows` that have a token, and their logits."""
+        if any(not set(part.rows).isdisjoint(rows) for part in self._waiting):
+            self._resume_waiting()
         arguments = self._logits, self._state, self._inputs.rows, np.array(rows, np.int64), self._stage
         live: Any
         if isinstance(self._backend, CpuBackend):
@@ -130,20 +140,37 @@ class DensePass:
         self._live -= {*rows} - {rows[at] for at in good}  # the kernel will find the same fault, and report it
         return [rows[at] for at in good], _Exported(tensor[good], live[good])
 
-    def _return_to_kernel(self, name: str, rows: list[int], sources: list[int], exported: _Exported) -> None:
-        """Have the kernel resume each of `rows` from the exported row whose index is beside it in `sources`."""
+    def _store_result(self, name: str, rows: list[int], sources: list[int], exported: _Exported) -> None:
+        """Keep what a processor left for each of `rows`, in the exported row that is beside it in `sources`."""
         inputs, (tensor, live) = self._inputs, exported
-        masks = live if isinstance(live, np.ndarray) else None
-        if masks is None:  # only the CPU kernel masks and checks what it resumes
+        if isinstance(self._backend, CpuBackend):  # which masks and checks the rows as it reads them
+            self._waiting.append(ProcessedRows(rows, sources, tensor, live))
+        else:
+            self._waiting.append(ProcessedRows(rows, sources, tensor, None))
             largest = tensor.masked_fill_(~live, -math.inf).amax(-1).tolist()
             for row, source in zip(rows, sources, strict=True):
                 if not largest[source] < math.inf:
                     self._fail(row, not_finite_after(name))
-        inputs.rows.resume(rows, self._stage, tensor, masks, sources)
         inputs.last_dense = {**inputs.last_dense, **dict.fromkeys(rows, name)}
-        for row in inputs.explained.keys() & self._live & {*rows} if inputs.explained else ():
+        for row in inputs.explained.keys() & self._live & {*rows}:
+            self._resume_waiting()
             result, _ = self._backend.export(self._logits, self._state, inputs.rows, np.array([row]), self._stage)
             inputs.explained[row].append(DenseResult(self._stage, name, result[0].clone()))
+
+    def _resume_waiting(self) -> None:
+        if parts := [part for part in self._waiting if part.rows]:
+            self._inputs.rows.resume(self._stage, parts)
+        self._waiting = []
+
+    def _fail_faulty_rows(self) -> None:
+        """Before all rows fail for a batch processor, those that an earlier processor spoiled get their own cause."""
+        self._resume_waiting()
+        inputs, rows = self._inputs, list(self._inputs.last_dense)
+        _, status = self._backend.export(self._logits, self._state, inputs.rows, np.array(rows, np.int64), self._stage)
+        for row, code in zip(rows, status.tolist(), strict=True):
+            could_retry = code == Status.EMPTY and masked_by_min_tokens(inputs.layout.owners[row])
+            if code != Status.OK and not (could_retry and self._stage == Stage.EDITED):
+                self._fail(row, inputs.cause(row, code))
 
     def _fail(self, row: int, cause: str | RowFailure) -> None:
         self._inputs.fail(row, cause)

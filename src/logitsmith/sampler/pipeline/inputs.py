@@ -73,9 +73,9 @@ class StepInputs:
         codes = status.tolist()
         if not any(codes):  # Status.OK is 0
             return {}
-        return {row: self._cause(row, code) for row, code in enumerate(codes) if code != Status.OK}
+        return {row: self.cause(row, code) for row, code in enumerate(codes) if code != Status.OK}
 
-    def _cause(self, row: int, status: int) -> str:
+    def cause(self, row: int, status: int) -> str:
         if row in self.failures:
             return self.failures[row]
         if name := self.last_dense.get(row):  # it was given finite logits, with a token left

@@ -14,7 +14,8 @@ _ENGINE_ON_ANY_TARGET = f"{_GPU('engine')}::test_it_writes_what_it_writes_on_the
 _ELSEWHERE = ("opting_in", "launches", "cuda", "engine", "features", "rows", "memory", "without_a_gpu")
 # Whatever has no part of its own, so that a new file of tests is never left out.
 _OTHERS = sorted({str(path.relative_to(ROOT)) for path in ROOT.glob(_GPU("*"))} - {_GPU(name) for name in _ELSEWHERE})
-_CPU_ONLY = "thread_count"  # it would skip, which counts as a failure
+_ALSO_PORTABLE = ("numbers", "draw", "hot_rows", "invariance", "peers")
+_CPU_ONLY = "(thread_count or llama_cpp)"  # they would skip, which counts as a failure
 
 MACHINE = Part("The machine", ("-m", "benchmarks.gpu.machine"), 60)
 TIMINGS = Part("Timings", (*_NO_FALLBACK, "-m", "benchmarks.gpu.timings"), 120)
@@ -49,13 +50,13 @@ TESTS = [
         "bad_row and bfloat16",
         "triton and not (core_samplers or masks_bias or further_samplers or together)",
     ),
-    Tests("Reference: worked examples", [_KERNELS("numbers")], "penalties"),
+    Tests("Reference: worked examples", [_KERNELS("numbers"), _KERNELS("peers")], "penalties"),
     Tests("Reference: the draw's fit and tail", [_KERNELS("draw")], "never_give"),
     Tests("Reference: layouts and tile edges", [_GPU("rows")], "padded"),
     Tests("The portable back end: reference", [_REFERENCE], chosen="portable-cuda", needs_cuda=True),
     Tests(
         "The portable back end: the rest",
-        [*map(_KERNELS, ("numbers", "draw", "hot_rows", "invariance")), _RECORDS, _ENGINE_ON_ANY_TARGET],
+        [*map(_KERNELS, _ALSO_PORTABLE), _RECORDS, _GPU("verify"), _ENGINE_ON_ANY_TARGET],
         chosen="portable-cuda",
         needs_cuda=True,
     ),

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from logitsmith.kernels import rng
 from logitsmith.sampler.pipeline import rejection
 from logitsmith.sampler.random_stream import ACCEPT_LANE, REDRAW_LANE, ProcessorRandom, RandomStream
 from logitsmith.telemetry import JsonLinesSink, Telemetry, read_jsonl
+from tests.plugins.parts import dense
 from tests.verify.parts import LETTERS, SIZE, model, output_of, params_of, records_of, rows_for, sampler_with
 
 # A chain over four tokens, each of which depends on the last. They lie in all three blocks of the redraw.
@@ -195,7 +197,8 @@ def verified(probs, draft, logits=(0.0, 0.0, -math.inf, 0.0), runs=40):
 
 
 def test_distributions_at_the_edge():
-    assert verified([0.0, 1.0, 0.0, 0.0], draft=0) == {0}  # a draft whose probability was rounded to nothing
+    assert verified([0.0, 1.0, 0.0, 0.0], draft=0) == {0, 3}  # a draft that its own row could not have given
+    assert verified([0.0, 0.0, 0.0, 0.0], draft=0, logits=(-40.0, 0.0, 0.0, 0.0)) == {1, 2, 3}
     assert verified([0.0, 1.0, 0.0, 0.0], draft=2) == {0, 3}  # and one that q forbids too
     assert verified([0.5, 0.5, 0.5, 0.5], draft=2) == {0, 1, 3}  # nothing is left to redraw from
     assert verified([1.0, 1.0, -5.0, 0.0], draft=0) == {0, 3}
@@ -210,3 +213,13 @@ def test_nan_among_the_draft_probs_fails_one_request_and_only_if_it_is_reached()
     probs[[1, 3]] = math.nan
     done = sampler.verify(torch.zeros(9, 4), list("abc"), {"c": [1, 1], "b": [2, 2], "a": [1, 1]}, probs)
     assert (done.token_ids, done.errors) == ([[1], [1], [1, 1, 1]], {"a": "draft_probs holds NaN"})
+
+
+def test_a_logprob_is_right_when_the_kernel_drew_a_token_with_a_huge_negative_logit():
+    even = dense("even", lambda logits, _: torch.zeros_like(logits))
+    rows = torch.tensor([torch.finfo().min, 3.0, 3.0]).expand(40, -1)
+    sampler, ids = Sampler(3, processors=[even]), range(20)
+    for each in ids:
+        sampler.add(each, SamplingParams(seed=each, logprobs=0, processors={"even": {}}))
+    done = pickle.loads(pickle.dumps(sampler.verify(rows, ids, dict.fromkeys(ids, 1), torch.full((20, 3), 0.3))))
+    assert [details[0].logprob for details in done.details] == pytest.approx([math.log(0.5)] * 20)

@@ -40,10 +40,10 @@ def _packed(token_ids: Any, vocab_size: int) -> "array[int] | None":
     return array("i", ids.tobytes()) if max(token_ids, default=0) < vocab_size else None
 
 
-def token_list(given: Any, vocab_size: int) -> list[int]:
+def token_list(given: Any, vocab_size: int, name: str = "token_ids") -> list[int]:
     """One token id or several, as a list."""
     given = given.tolist() if hasattr(given, "tolist") else given
-    return token_array(given if isinstance(given, Sized) else [given], vocab_size, "token_ids").tolist()
+    return token_array(given if isinstance(given, Sized) else [given], vocab_size, name).tolist()
 
 
 def checked_logits(logits: torch.Tensor, shape: tuple[int, int], device_type: str) -> torch.Tensor:

@@ -47,7 +47,7 @@ class Sequence:
         # How many of the likeliest tokens they are shown, or NONE if none of them needs the model's own distribution.
         self.observed_top = max(map(_observed_top, self.observers)) if self.observers else NONE
         # Whether its slot takes `stats` for the observers alone. With a `top`, they get a pass of their own instead.
-        self.hides_stats = self.observed_top == 0 and not plan.settings["stats"]
+        self.has_hidden_stats = self.observed_top == 0 and not plan.settings["stats"]
         # Whether a step runs no Python for its row, before the kernel or after it.
         self.is_kernel_only = not processors and not plan.is_explained and not params.return_sampling_mask
         self.needs_after_append = False  # False if the slot's tally is all that a commit has to do
@@ -72,7 +72,7 @@ class Sequence:
         plan, position = self.plan, len(self.output)
         entries = plan.entries_after(self.prompt, self.output)
         settings = plan.settings
-        if self.hides_stats:
+        if self.has_hidden_stats:
             settings = settings.copy()
             settings["stats"] = RAW_STATS
         self.slot = self._state.open(settings, entries, plan.mask, self.stream.key_at(position), position)

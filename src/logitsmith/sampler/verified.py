@@ -1,6 +1,7 @@
 """What `Sampler.verify` returns."""
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 from logitsmith.contracts import TokenDetail
 
@@ -17,12 +18,12 @@ class Verified:
         token_ids: list[list[int]],
         errors: dict[Hashable, str],
         stopped: dict[Hashable, str],
-        make_details: Callable[[], Details],
+        details: Details | Callable[[], Details],
     ) -> None:
         self.token_ids = token_ids  # the accepted drafts, and one more token unless the request ended or failed first
         self.errors = errors  # the cause, for each request that failed after the tokens in its list
         self.stopped = stopped  # the reason, for each request that a processor ended with the last token in its list
-        self._details: Details | Callable[[], Details] = make_details
+        self._details = details
 
     @property
     def details(self) -> Details:
@@ -30,3 +31,9 @@ class Verified:
         if callable(self._details):
             self._details = self._details()
         return self._details
+
+    def __repr__(self) -> str:
+        return f"Verified(token_ids={self.token_ids}, errors={self.errors}, stopped={self.stopped})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Verified, (self.token_ids, self.errors, self.stopped, self.details)

@@ -78,7 +78,7 @@ class Process:
             self.starts += 1
             for setup in setups:
                 self.call(setup)
-        except (OSError, Ended) as error:
+        except (EOFError, OSError, Ended) as error:
             self.stop()
             cause = str(error) if isinstance(error, OSError) else "it ended at once"
             raise Overloaded(f"a process for the grammar could not be started: {cause}") from error

@@ -1,4 +1,4 @@
-"""The one way in which tokens join a sequence, and the one guard against an interrupt while they do."""
+"""How tokens join a sequence, and the guard against an interrupt while they do. Plain steps use `backlog` instead."""
 
 from collections.abc import Mapping
 from collections.abc import Sequence as Tokens

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from logitsmith.params.errors import brief
-from logitsmith.sampler.arguments import token_array
+from logitsmith.sampler.arguments import token_array, token_list
 from logitsmith.sampler.sequence import Sequence
 
 
@@ -19,7 +19,7 @@ class DraftRows:
         for sequence in sequences:
             own = drafts.get(sequence.id, ())
             if type(own) not in (list, tuple):
-                own = token_array(own, vocab_size, "drafts")
+                own = token_list(own, vocab_size, "drafts")
             self.first_rows.append(len(self.owners))
             self.owners += [sequence] * (len(own) + 1)
             given += own

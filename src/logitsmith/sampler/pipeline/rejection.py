@@ -22,6 +22,7 @@ from logitsmith.sampler.step import blank
 
 _ROWS_AT_ONCE = 16  # each is exported whole
 _BLOCK = 512  # tokens
+_LEAST_PRECISE = -1e6  # another token's logprob cannot be had from a lower one, since the sum would cancel
 
 
 def on_host(outcome: Outcome) -> Outcome:
@@ -60,14 +61,15 @@ def sample_with_rejection(
     return outcome
 
 
-def _choose(sequence: Sequence, q: torch.Tensor, draft: Draft, draft_probs: torch.Tensor) -> int:
+def _choose(sequence: Sequence, q: torch.Tensor, draft: Draft, distributions: torch.Tensor) -> int:
     """The draft or the token drawn in its place, which q always allows. NONE if the draft's distribution holds NaN."""
     stream, position = sequence.stream, len(sequence.output)
     if math.isnan(draft.probability):
         return NONE
-    if stream.uniform(position, ACCEPT_LANE) * draft.probability < float(q[draft.token]):
+    # A draft of probability 0 was not drawn from its row, as when that is all zeros. Accepting it would distort q.
+    if draft.probability and stream.uniform(position, ACCEPT_LANE) * draft.probability < float(q[draft.token]):
         return draft.token
-    excess = (q - draft_probs[draft.row]).clamp_(min=0)
+    excess = (q - distributions[draft.row]).clamp_(min=0)
     torch.minimum(excess, q, out=excess)  # not even a negative probability may bring a masked token back
     sums = _block_sums(excess)
     if np.isnan(sums).any():
@@ -106,9 +108,13 @@ def _report(outcome: Outcome, row: int, token: int, logits: torch.Tensor, q: tor
         values[Value.LOGPROB], values[Value.RANK] = math.log(q[token]), _rank(q, token)
     else:
         temperature = 1.0 if slot["logprobs_mode"] == Mode.RAW else float(slot["temperature"])
-        gap = (float(logits[row, token]) - float(logits[row, int(outcome.tokens[row])])) / temperature
+        if (drawn := float(values[Value.LOGPROB])) > _LEAST_PRECISE:
+            logprob = drawn + (float(logits[row, token]) - float(logits[row, int(outcome.tokens[row])])) / temperature
+        else:
+            wide = logits[row].cpu().double()
+            logprob = float(((wide - wide.max()) / temperature).log_softmax(0)[token])
         # Finite, as the kernel's values are, however small the temperature is.
-        values[Value.LOGPROB] = min(np.nan_to_num(float(values[Value.LOGPROB]) + gap), 0.0)
+        values[Value.LOGPROB] = min(np.nan_to_num(logprob), 0.0)
         values[Value.RANK] = _rank(logits[row], token)
 
 

@@ -45,9 +45,9 @@ def throughput_runs(llm: LLM, client: Client, prompts: list[str]) -> dict[str, C
 
 
 def slow_schema(properties: int, salt: str) -> dict:
-    """Optional properties are what makes a schema slow to compile. The salt keeps it out of the cache."""
-    optional = {f"{salt}{number}": {"type": "boolean"} for number in range(properties)}
-    return {"type": "object", "properties": optional, "additionalProperties": False}
+    """The salt keeps it out of the cache. The properties are required, since so many optional ones are refused."""
+    required = {f"{salt}{number}": {"type": "string", "maxLength": 1 + number % 50} for number in range(properties)}
+    return {"type": "object", "properties": required, "required": list(required), "additionalProperties": False}
 
 
 def gaps_around_a_compile(client: Client, streams: int, schema: dict) -> tuple[list[float], list[float], float]:
@@ -91,7 +91,7 @@ def print_gaps(args: argparse.Namespace, client: Client) -> None:
             usual = statistics.median(before)
             rows.append((seconds, usual * 1000, statistics.median(during) / usual, max(during) / usual))
         lines.append([str(streams), *(f"{statistics.median(column):.2f}" for column in zip(*rows, strict=True))])
-    title = f"Gap between tokens while a schema of {args.properties} optional properties compiles, median of rounds"
+    title = f"Gap between tokens while a schema of {args.properties} properties compiles, median of rounds"
     headings = ["Streams", "Schema's reply, s", "Usual gap, ms", "Median, times usual", "Longest, times usual"]
     print_table(title, headings, lines)
 

@@ -97,7 +97,7 @@ def print_gaps(args: argparse.Namespace, client: Client) -> None:
 
 
 def main() -> None:
-    parser = parser_with(__doc__, model=MODEL, dtype="float32", requests=32, tokens=48, properties=4000, rounds=3)
+    parser = parser_with(__doc__, model=MODEL, dtype="float32", requests=32, tokens=48, properties=3500, rounds=3)
     parser.add_argument("--only", choices=["throughput", "gaps"])
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()

@@ -44,7 +44,7 @@ def start(args: argparse.Namespace) -> Any:
 def sampling_with(llm: Any, name: str) -> Iterator[None]:
     (sampler,) = llm.collective_rpc(lambda worker: worker.model_runner.sampler)
     ours = type(sampler)
-    if not hasattr(ours, "take_over"):
+    if not hasattr(ours, "attach"):
         raise SystemExit("Worker has left vLLM's sampler in place: on a GPU, set LOGITSMITH_BACKEND")
     sampler.__class__ = ours if name == OURS else ours.__bases__[-1]
     yield

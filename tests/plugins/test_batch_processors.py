@@ -128,7 +128,7 @@ def test_a_batch_larger_than_max_num_seqs_is_served():
 
 def test_an_idle_one_takes_no_row_off_the_fast_path(monkeypatch):
     sampler = loaded([Table, Wrapped], a=GREEDY, b=GREEDY)
-    monkeypatch.delattr(type(sampler._backend), "export_with_masks")
+    monkeypatch.setattr(type(sampler._backend), "export_with_masks", None)
     assert tokens(sampler, "ab") == [0, 0]
 
 

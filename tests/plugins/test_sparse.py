@@ -116,7 +116,7 @@ def test_min_tokens_yields_to_a_processor_that_leaves_nothing_else():
 
 def test_a_step_with_sparse_edits_is_one_pass_of_the_kernel(monkeypatch):
     sampler = loaded([Once, sparse("ban", lambda _, edits: edits.ban(0))], a=using("once"), b=using("ban"), c=GREEDY)
-    monkeypatch.delattr(type(sampler._backend), "export_with_masks")
+    monkeypatch.setattr(type(sampler._backend), "export_with_masks", None)
     assert tokens(sampler, "abc") == [3, 1, 0]
 
 

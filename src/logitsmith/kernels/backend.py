@@ -6,7 +6,7 @@ back ends differ only where rounding moves a boundary across u.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 import torch
@@ -97,6 +97,21 @@ class Backend(Protocol):
         it is subtracted first, to keep precision. A row that is not OK is all minus infinity, or all zeros when FINAL.
         """
         ...
+
+
+class CpuKernel(Backend, Protocol):
+    """The CPU kernel. It reads the host's slots, gives NumPy arrays, and takes `Rows.processed_masks`."""
+
+    def export_with_masks(
+        self, logits: torch.Tensor, state: State, rows: Rows, which: NDArray[np.int64], stage: Stage
+    ) -> tuple[torch.Tensor, NDArray[np.int64], Mask]:
+        """As `export`, and a bit mask of the tokens left in each row that is OK."""
+        ...
+
+
+def is_cpu_kernel(backend: Backend) -> TypeGuard[CpuKernel]:
+    """Not by its class, so that asking imports no kernel."""
+    return hasattr(backend, "export_with_masks")
 
 
 SCALED_LIMIT = 256.0

@@ -51,7 +51,6 @@ class CpuBackend:
     def export_with_masks(
         self, logits: torch.Tensor, state: State, rows: Rows, which: NDArray[np.int64], stage: Stage
     ) -> tuple[torch.Tensor, NDArray[np.int64], NDArray[np.int32]]:
-        """As `export`, and a bit mask of the tokens left in each row that is OK, for `Rows.processed_masks`."""
         which, status = np.array(which, np.int64), np.empty(len(which), np.int64)
         exported = self._buffers.take(len(which), state.vocab_size)
         masks = np.empty((len(which), bitmask.words(state.vocab_size)), np.int32)

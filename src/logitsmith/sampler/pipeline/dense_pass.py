@@ -10,8 +10,7 @@ import torch
 from logitsmith.batch import BatchProcessor
 from logitsmith.contracts import DenseProcessor
 from logitsmith.contracts.processor import overrides
-from logitsmith.kernels.backend import Backend, ProcessedRows
-from logitsmith.kernels.cpu.backend import CpuBackend
+from logitsmith.kernels.backend import Backend, ProcessedRows, is_cpu_kernel
 from logitsmith.kernels.layout import Stage, Status
 from logitsmith.kernels.state import State
 from logitsmith.kernels.survivors import save_row, survivors
@@ -129,7 +128,7 @@ class DensePass:
             self._resume_waiting()
         arguments = self._logits, self._state, self._inputs.rows, np.array(rows, np.int64), self._stage
         live: Any
-        if isinstance(self._backend, CpuBackend):
+        if is_cpu_kernel(self._backend):
             tensor, status, live = self._backend.export_with_masks(*arguments)
         else:
             tensor, status = self._backend.export(*arguments)
@@ -143,7 +142,7 @@ class DensePass:
     def _store_result(self, name: str, rows: list[int], sources: list[int], exported: _Exported) -> None:
         """Keep what a processor left for each of `rows`, in the exported row that is beside it in `sources`."""
         inputs, (tensor, live) = self._inputs, exported
-        if isinstance(self._backend, CpuBackend):  # which masks and checks the rows as it reads them
+        if is_cpu_kernel(self._backend):  # which masks and checks the rows as it reads them
             self._waiting.append(ProcessedRows(rows, sources, tensor, live))
         else:
             self._waiting.append(ProcessedRows(rows, sources, tensor, None))

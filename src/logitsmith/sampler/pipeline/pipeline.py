@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from logitsmith.contracts import Vocabulary
-from logitsmith.kernels.backend import Backend, Outcome
-from logitsmith.kernels.cpu.backend import CpuBackend
+from logitsmith.kernels.backend import Backend, Outcome, is_cpu_kernel
 from logitsmith.kernels.layout import NONE, Stage
 from logitsmith.kernels.state import State
 from logitsmith.sampler.observers import explain
@@ -44,7 +43,7 @@ class Pipeline:
         self._tokens = TokenObserver(backend, state, vocabulary)
         self.queue = DeviceQueue()  # always empty with the CPU kernel
         self._backlog = Backlog(state)  # always empty with any other
-        self._may_be_plain = isinstance(backend, CpuBackend) and not dense.has_batch_processors
+        self._may_be_plain = is_cpu_kernel(backend) and not dense.has_batch_processors
         self.layout: RowLayout | None = None  # the layout of the last step
         self._layout_version = 0  # `state.version` when that layout was made
 

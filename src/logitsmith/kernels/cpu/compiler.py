@@ -1,10 +1,8 @@
 """How the kernels are compiled: plain machine code, cached on disk under a digest of all their sources."""
 
-import gc
 import hashlib
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_args, get_origin, get_type_hints
@@ -92,7 +90,7 @@ def entry_point(decorator: Any, signature: Any, function: Any, *, notice: str | 
     Those decorators have no way to take a cache of ours, so their few steps are spelled out here.
     """
     compiled: Any
-    with event.install_listener("numba:run_pass", _Notice(notice)), _rare_collections():
+    with event.install_listener("numba:run_pass", _Notice(notice)):
         if decorator is numba.cfunc:
             compiled = CFunc(function, (signature.args, signature.return_type), locals={}, options=dict(_OPTIONS))
             compiled._cache = cache_for(function)  # noqa: SLF001
@@ -103,17 +101,6 @@ def entry_point(decorator: Any, signature: Any, function: Any, *, notice: str | 
             compiled.compile(signature)
             compiled.disable_compile()
     return compiled
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Numba makes millions of objects, and each full garbage collection would walk all of torch's too."""
-    young, *older = gc.get_threshold()
-    gc.set_threshold(young * 100, *older)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, *older)
 
 
 class _Notice(event.Listener):  # type: ignore[misc]

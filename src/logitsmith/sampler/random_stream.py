@@ -46,4 +46,4 @@ class ProcessorRandom:
 
     def draw(self, position: int) -> float:
         self.drawn += 1
-        return rng.uniform(self._stream.key_at(position), position, self._first_lane + self.drawn)
+        return self._stream.uniform(position, self._first_lane + self.drawn)

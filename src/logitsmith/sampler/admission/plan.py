@@ -54,7 +54,6 @@ class Plan:
     mask: bitmask.Mask | None  # allowed_token_ids, less the ids that the tokenizer lacks
     bans: dict[int, str]  # each token that is always banned, and the field that bans it
     stops: frozenset[int]  # what min_tokens masks
-    ends: frozenset[int]  # the tokens that end an output: stop tokens, and EOS unless it is ignored
     logprobs: int  # how many of the likeliest tokens are reported, or NONE
     penalty_window: int  # how many recent tokens the penalties count; 0 if they count all, or there are none
     log_target: Target | None  # where telemetry goes, if the request is logged
@@ -63,6 +62,14 @@ class Plan:
     observers: list[str]  # the names of the processors that observe tokens
     uses: list[Use]  # each processor that is on, with its config
     prepared: dict[int, Future[Any]] = field(default_factory=dict)  # by index in `uses`
+    _ends: frozenset[int] | None = None
+
+    def ends(self, params: SamplingParams) -> frozenset[int]:
+        """The tokens that end an output. Only `verify` asks, and a request may list many, so admission skips them."""
+        if self._ends is None:
+            eos_token_ids = () if params.ignore_eos else self.vocabulary.eos_token_ids
+            self._ends = frozenset((*eos_token_ids, *(params.stop_token_ids or ())))
+        return self._ends
 
     def entries_after(self, prompt: "array[int]", output: "array[int]") -> NDArray[np.void]:
         """`entries`, with the tokens that the penalties count tallied in."""
@@ -90,7 +97,6 @@ def make_plan(params: SamplingParams, vocabulary: Vocabulary, uses: list[Use], l
         mask=_mask(ids.get("allowed_token_ids"), vocabulary, bans),
         bans=bans,
         stops=stops,
-        ends=frozenset((*(() if params.ignore_eos else vocabulary.eos_token_ids), *ids.get("stop_token_ids", ()))),
         logprobs=int(settings["logprobs"]),
         penalty_window=max(params.penalty_last_n, 0) if settings["penalised"] else 0,
         log_target=log_target,

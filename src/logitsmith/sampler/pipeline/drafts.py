@@ -5,13 +5,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from logitsmith.kernels.layout import NONE
 from logitsmith.kernels.state import State
 from logitsmith.sampler.observations import Observation
 from logitsmith.sampler.pipeline.commit import UndoOnInterrupt, commit_lists
-from logitsmith.sampler.pipeline.inputs import StepInputs
+from logitsmith.sampler.pipeline.inputs import StepInputs, inputs_for
 from logitsmith.sampler.pipeline.layout import RowLayout
 from logitsmith.sampler.sequence import Sequence
 
@@ -35,14 +33,15 @@ def run_with_drafts(
     lengths = {each: len(each.output) for each in drafts if not each.error}
     layout = RowLayout(owners)
     with UndoOnInterrupt(list(lengths)):
-        first = _inputs_for(layout, depth_of == 0)
+        first = inputs_for(layout, np.flatnonzero(depth_of == 0).tolist())
         arrays = run(logits, first)
         observed = dict(first.observed)  # also after a draft that was not drawn, since a host may still accept it
         for depth in range(1, depth_of.max() + 1):
             commit_lists(state, {each: tokens[depth - 1 : depth] for each, tokens in drafts.items()})
             if any(each.error for each in drafts):  # one that has just failed has given up its slot
                 layout = RowLayout(owners)
-            inputs, rows = _inputs_for(layout, depth_of == depth), np.flatnonzero(depth_of == depth)
+            rows = np.flatnonzero(depth_of == depth)
+            inputs = inputs_for(layout, rows.tolist())
             for array, at_depth in zip(arrays, run(logits, inputs), strict=True):
                 array[rows] = at_depth[rows]
             first.failures |= inputs.failures
@@ -70,10 +69,3 @@ def _after_matches(observed: dict[int, Observation]) -> dict[int, Observation]:
         if observation.draft is None or (row - 1 in matched and matched[row - 1].token == observation.draft):
             matched[row] = observation
     return matched
-
-
-def _inputs_for(layout: RowLayout, taking_part: NDArray[np.bool_]) -> StepInputs:
-    inputs = StepInputs(layout)
-    inputs.rows.slots[~taking_part] = NONE
-    inputs.failures = {row: cause for row, cause in inputs.failures.items() if taking_part[row]}
-    return inputs

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from logitsmith.kernels.backend import Array, Rows
@@ -88,3 +89,12 @@ class StepInputs:
         if sources := self.mask_sources(row):
             return f"no token is left with a finite logit after the masks of {sources}"
         return "no token is left: every logit is minus infinity"
+
+
+def inputs_for(layout: RowLayout, rows: list[int]) -> StepInputs:
+    """Every other row is skipped, so the kernel takes these from where they lie in the caller's logits."""
+    inputs, index = StepInputs(layout), np.array(rows, np.int64)
+    inputs.rows.slots.fill(NONE)
+    inputs.rows.slots[index] = layout.slots[index]
+    inputs.failures = {row: cause for row, cause in inputs.failures.items() if row in rows}
+    return inputs

@@ -21,7 +21,7 @@ from logitsmith.sampler.observers.telemetry import TelemetryObserver
 from logitsmith.sampler.pipeline.commit import UndoOnInterrupt, commit_tokens
 from logitsmith.sampler.pipeline.draft_probs import DraftProbs
 from logitsmith.sampler.pipeline.draft_rows import DraftRows
-from logitsmith.sampler.pipeline.inputs import StepInputs
+from logitsmith.sampler.pipeline.inputs import StepInputs, inputs_for
 from logitsmith.sampler.pipeline.layout import RowLayout
 from logitsmith.sampler.pipeline.pipeline import Pipeline
 from logitsmith.sampler.pipeline.rejection import on_host, sample_with_rejection
@@ -77,7 +77,7 @@ class Verifier:
         while live:
             if adjacent is not logits:
                 adjacent[live] = logits[live]
-            inputs = _inputs_for(layout, live)
+            inputs = inputs_for(layout, live)
             outcome = self._sample(adjacent, inputs, draft_probs)
             tokens = outcome.tokens.tolist()
             not_accepted = self._commit(logits, inputs, outcome)
@@ -88,7 +88,8 @@ class Verifier:
             if inputs.observed and (stops := inputs.stops()):
                 stopped |= {owners[row].id: stops[row] for row in live if row in stops}
                 live = [row for row in live if row not in stops]
-            live = [row + 1 for row in live if tokens[row] == drafts[row] and tokens[row] not in owners[row].plan.ends]
+            matched = [row for row in live if tokens[row] == drafts[row]]
+            live = [row + 1 for row in matched if tokens[row] not in owners[row].plan.ends(owners[row].params)]
         return depths, stopped
 
     def _sample(self, logits: torch.Tensor, inputs: StepInputs, draft_probs: DraftProbs | None) -> Outcome:
@@ -115,14 +116,6 @@ class Verifier:
                 if owners[row] in stats:
                     stats[owners[row]].append(depth.outcome.values[row, Value.LOGIT :].tolist())
         self._telemetry.log_last_tokens(stats)
-
-
-def _inputs_for(layout: RowLayout, rows: list[int]) -> StepInputs:
-    """Every other row is skipped, so the kernel takes these from where they lie in the caller's logits."""
-    inputs, index = StepInputs(layout), np.array(rows)
-    inputs.rows.slots.fill(NONE)
-    inputs.rows.slots[index] = layout.slots[index]
-    return inputs
 
 
 def _fail_rows(inputs: StepInputs, outcome: Outcome, rows: list[int]) -> None:

@@ -3,15 +3,20 @@
 import hashlib
 import logging
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import numba
 from numba.core import event
 from numba.core.ccallback import CFunc
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Flags, compile_extra
+from numba.core.registry import cpu_target
 
 from logitsmith.kernels.cpu.cache import cache_for
+from logitsmith.kernels.cpu.memory import intrinsic
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -24,41 +29,61 @@ logger = logging.getLogger("logitsmith")
 def kernel(function: _Function) -> _Function:
     """Compile a function that only other kernels call, with the types that its annotations give.
 
-    Left to itself, Numba would compile it again for each literal argument and each width of float. A parameter that
-    is plain `Any` leaves it to Numba after all.
+    Left to itself, Numba would compile it again for each literal argument and each width of float. With an annotation
+    that is plain `Any`, the types are the caller's after all.
     """
-    return cast(_Function, _Lazy(function, {}))
+    return cast(_Function, _subroutine(function, force_inline=False))
 
 
 def inlined(function: _Function) -> _Function:
-    """As `kernel`, for a small function that is always to be merged into its callers."""
-    return cast(_Function, _Lazy(function, {"forceinline": True}))
+    """As `kernel`, for a function that is always to be merged into its callers: a small one, or one with one caller."""
+    return cast(_Function, _subroutine(function, force_inline=True))
 
 
-def spliced(function: _Function) -> _Function:
-    """For a function with one caller and many callees. Numba optimises all the code below a function anew for each
-    function that it compiles, so splicing this one into its caller's source saves seconds."""
-    return cast(_Function, numba.njit(inline="always", **_OPTIONS)(function))
+def _subroutine(function: Callable[..., Any], *, force_inline: bool) -> Any:
+    """An intrinsic that calls `function`, and compiles it on first use: so never, when the cache answers.
+
+    `numba.njit` would optimise each function with all the code below it and make machine code of that, only for the
+    entry point to do it all again. Leaving that work to the entry point saves a third of the first compile.
+    """
+
+    @cache
+    def compile_for(arguments: tuple[Any, ...], result: Any) -> Any:
+        options = {"nopython": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": force_inline}
+        flags = cpu_target.options.parse_as_flags(Flags(), options | _OPTIONS)
+        flags.no_compile = True
+        typing, target = cpu_target.typing_context, cpu_target.target_context
+        library = _LinkOnlyLibrary(target.codegen(), function.__name__)
+        return compile_extra(typing, target, function, arguments, result, flags, locals={}, library=library)
+
+    def define(_: Any, *arguments: Any) -> Any:
+        hints, result = get_type_hints(function, include_extras=True), None
+        if Any not in hints.values():
+            result = _numba_type(hints.pop("return"))
+            arguments = tuple(map(_numba_type, hints.values()))
+        compiled = compile_for(arguments, result)
+
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            context.add_linking_libs([compiled.library])
+            return context.call_internal(builder, compiled.fndesc, signature, values)
+
+        return compiled.signature, lower
+
+    # Numba takes an intrinsic's name and parameters from its definition, and would pack `*arguments` into a tuple.
+    first = Parameter("typing_context", Parameter.POSITIONAL_ONLY)
+    vars(define)["__signature__"] = Signature([first, *Signature.from_callable(function).parameters.values()])
+    define.__name__ = function.__name__
+    return intrinsic(define)
 
 
-class _Lazy:
-    """Compiles when a kernel first refers to it, so that nothing is compiled when the cache answers."""
+class _LinkOnlyLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """LLVM code that is linked into an entry point, and is neither optimised nor run by itself."""
 
-    def __init__(self, function: Callable[..., Any], options: dict[str, bool]) -> None:
-        self._function = function
-        self._options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **options, **_OPTIONS}
+    def _optimize_final_module(self) -> None:
+        pass
 
-    @cached_property
-    def _dispatcher(self) -> Any:
-        hints = get_type_hints(self._function, include_extras=True)
-        if Any in hints.values():
-            return numba.njit(**self._options)(self._function)
-        result = _numba_type(hints.pop("return"))
-        return numba.njit(result(*map(_numba_type, hints.values())), **self._options)(self._function)
-
-    @property
-    def _numba_type_(self) -> Any:
-        return numba.typeof(self._dispatcher)
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
 
 
 def _numba_type(hint: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from logitsmith.kernels.cpu.compiler import inlined, kernel, spliced
+from logitsmith.kernels.cpu.compiler import inlined, kernel
 from logitsmith.kernels.cpu.memory import Floats, Slot
 from logitsmith.kernels.cpu.row import BLOCK, Row, best_token, list_blocks, peak_of, read
 from logitsmith.kernels.cpu.vector import LANES, load, store
@@ -47,7 +47,7 @@ def _pick(weights: Floats, first: int, count: int, share: float) -> tuple[int, f
     return last, 1.0
 
 
-@spliced
+@inlined
 def argmax(row: Row) -> int:
     """The lowest id that has the largest logit."""
     list_blocks(row, peak_of(row))

@@ -7,7 +7,7 @@ import numba
 from numba import types
 
 from logitsmith.kernels.cpu import edits, report
-from logitsmith.kernels.cpu.compiler import entry_point, inlined, source_digest, spliced
+from logitsmith.kernels.cpu.compiler import entry_point, inlined, source_digest
 from logitsmith.kernels.cpu.draw import argmax, draw, uniform
 from logitsmith.kernels.cpu.job import JOB, SAMPLE
 from logitsmith.kernels.cpu.memory import (
@@ -74,7 +74,7 @@ def _entries_come_last(job: Any, number: int) -> bool:
     return bool(job.stage != Stage.EDITED.value and job.stage != Stage.SCALED.value and not edited)
 
 
-@spliced
+@inlined
 def _edit(job: Any, number: int, slot: Slot, row: Row) -> None:
     words, may_stop = (job.vocab_size + 31) // 32, slot.position >= slot.min_tokens
     if slot.mask != NONE:
@@ -95,7 +95,7 @@ def _edit(job: Any, number: int, slot: Slot, row: Row) -> None:
         edits.hold_back_stops(row, slot, job.entries)
 
 
-@spliced
+@inlined
 def _load(job: Any, number: int, slot: Slot, stage: int, raw: Row, row: Row) -> bool:
     """Fill `row` with the edited logits, and `raw` with the caller's if need be. False if those are not finite."""
     observes = job.stage == SAMPLE and (slot.stats != 0 or slot.logprobs != NONE)
@@ -122,7 +122,7 @@ def _load(job: Any, number: int, slot: Slot, stage: int, raw: Row, row: Row) -> 
     return True
 
 
-@spliced
+@inlined
 def _finish(job: Any, number: int, slot: Slot, raw: Row, row: Row, temperature: float) -> None:
     token = argmax(row) if slot.temperature == 0 else draw(row, scale_of(temperature), uniform(slot, DRAW_LANE))
     longs(job.tokens)[number] = token
@@ -138,7 +138,7 @@ def _finish(job: Any, number: int, slot: Slot, raw: Row, row: Row, temperature: 
         report.logprobs(row, temperature, token, min(slot.logprobs, job.top), values, tokens, top)
 
 
-@spliced
+@inlined
 def _run(job: Any, index: int, raw: Row, row: Row) -> int:
     number = index if job.stage == SAMPLE else longs(job.which)[index]
     if longs(job.slots)[number] == NONE:
@@ -171,7 +171,7 @@ def _run(job: Any, index: int, raw: Row, row: Row) -> int:
     return Status.OK.value
 
 
-@spliced
+@inlined
 def _clear_results(job: Any, number: int) -> None:
     longs(job.tokens)[number] = NONE
     for index in range(number * _VALUES, (number + 1) * _VALUES):
@@ -197,7 +197,7 @@ def _build() -> Any:
             longs(job.status)[index] = _run(job, index, raw, row)
             index = take_ticket(next_row)
 
-    notice = "logitsmith: compiling the CPU kernel. This takes about half a minute, and happens once."
+    notice = "logitsmith: compiling the CPU kernel. This takes about 20 seconds, and happens once."
     return entry_point(numba.cfunc, types.void(types.int64), work, notice=notice)
 
 

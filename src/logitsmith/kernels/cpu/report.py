@@ -6,7 +6,7 @@ import sys
 import numpy as np
 
 from logitsmith.kernels.backend import SCALED_LIMIT
-from logitsmith.kernels.cpu.compiler import inlined, kernel, spliced
+from logitsmith.kernels.cpu.compiler import inlined, kernel
 from logitsmith.kernels.cpu.memory import AHEAD, Doubles, Floats, Longs, address_of, floats, halves, move
 from logitsmith.kernels.cpu.row import BLOCK, LARGEST, Row, list_blocks, logit_at, peak_of, prefetch_block, read
 from logitsmith.kernels.cpu.selection import cut_at_count, kept_lanes
@@ -71,7 +71,7 @@ def _likeliest(row: Row, count: int, tokens: Longs, logits: Doubles) -> int:
     return found
 
 
-@spliced
+@inlined
 def logprobs(
     row: Row, temperature: float, token: int, count: int, values: Doubles, tokens: Longs, top: Doubles
 ) -> None:
@@ -82,13 +82,13 @@ def logprobs(
         top[index] = _finite((top[index] - peak) / temperature - log_total)
 
 
-@spliced
+@inlined
 def sampled_logprob(row: Row, temperature: float, token: int, values: Doubles) -> None:
     gap = logit_at(row, token) - np.float64(peak_of(row))
     values[_SAMPLED_LOGPROB] = _finite(gap / temperature - math.log(total_weight(row, scale_of(temperature))))
 
 
-@spliced
+@inlined
 def statistics(row: Row, temperature: float, token: int, values: Doubles) -> None:
     peak = np.float64(peak_of(row))
     total, depth = weight_and_depth(row, UNIT_SCALE)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from logitsmith.kernels.cpu.compiler import inlined, kernel, spliced
+from logitsmith.kernels.cpu.compiler import inlined, kernel
 from logitsmith.kernels.cpu.draw import uniform
 from logitsmith.kernels.cpu.hot import HOT, keep_weight, weight_and_mean
 from logitsmith.kernels.cpu.memory import Slot
@@ -112,7 +112,7 @@ def _bounds(row: Row, temperature: float, attempt: int) -> tuple[float, float]:
     return weight_bounds(row, scale_of(temperature), attempt)
 
 
-@spliced
+@inlined
 def _top_p(row: Row, share: float, temperature: float) -> None:
     """The cut for the least total that the bounds allow is the true one if it keeps enough for the greatest too."""
     attempt, cut, kept = 0, Cut(-math.inf, ALL_TIES), -math.inf  # `kept` is the weight that the cut keeps
@@ -136,7 +136,7 @@ def _top_p(row: Row, share: float, temperature: float) -> None:
         keep(row, BY_LOGIT, cut)
 
 
-@spliced
+@inlined
 def _epsilon(row: Row, cutoff: float, temperature: float) -> None:
     """The cut is the true one if no logit lies between the cuts that the two bounds on the total give."""
     attempt = 0
@@ -150,7 +150,7 @@ def _epsilon(row: Row, cutoff: float, temperature: float) -> None:
     keep(row, BY_LOGIT, low)
 
 
-@spliced
+@inlined
 def _typical(row: Row, share: float, temperature: float) -> None:
     total, depth = _total_and_depth(row, temperature)
     # Logits that lie close together have weights near 1 at any temperature.
@@ -199,7 +199,7 @@ def reach_of(slot: Slot) -> float:
     return float(-math.log(slot.min_p) * (1.0 if slot.temperature_last else slot.temperature))
 
 
-@spliced
+@inlined
 def before_invariants(row: Row, slot: Slot) -> float:
     """The stages up to Stage.SCALED. The logits are never scaled: this returns the temperature to read them at."""
     temperature = 1.0 if slot.temperature_last else _temperature(row, slot)
@@ -210,7 +210,7 @@ def before_invariants(row: Row, slot: Slot) -> float:
     return temperature
 
 
-@spliced
+@inlined
 def after_invariants(row: Row, slot: Slot, temperature: float) -> float:
     """The remaining stages. Returns the temperature of the draw."""
     if slot.top_k > 0:

@@ -27,7 +27,7 @@ logger = logging.getLogger("logitsmith")
 
 
 def kernel(function: _Function) -> _Function:
-    """Compile a function that only other kernels call, with the types that its annotations give.
+    """Compile a function that only other kernels call, by position, with the types that its annotations give.
 
     Left to itself, Numba would compile it again for each literal argument and each width of float. With an annotation
     that is plain `Any`, the types are the caller's after all.
@@ -36,7 +36,7 @@ def kernel(function: _Function) -> _Function:
 
 
 def inlined(function: _Function) -> _Function:
-    """As `kernel`, for a function that is always to be merged into its callers: a small one, or one with one caller."""
+    """As `kernel`, for a function that is always to be merged into its callers."""
     return cast(_Function, _subroutine(function, force_inline=True))
 
 

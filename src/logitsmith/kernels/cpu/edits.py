@@ -53,7 +53,7 @@ def apply_mask(row: Row, address: int, words: int) -> None:
                 row.maxima[block] = largest(own, BLOCK)
 
 
-@kernel
+@inlined
 def open_block(row: Row, block: int) -> None:
     writable(row, block)
     row.maxima[block] = UNKNOWN

@@ -27,7 +27,7 @@ class _Edge(NamedTuple):
     below: float  # the next lower key, or minus infinity
 
 
-@kernel
+@inlined
 def weight_and_mean(row: Row, temperature: float) -> tuple[float, float]:
     """The sum of the weights, and the mean of (logit - peak) under them."""
     peak, total, moment = np.float64(peak_of(row)), 0.0, 0.0

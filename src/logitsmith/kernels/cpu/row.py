@@ -148,7 +148,7 @@ def widened(place: int, room: Floats) -> Floats:
     return room
 
 
-@kernel
+@inlined
 def _assemble(place: int, room: Floats, patches: Ints, index: int) -> None:
     widened(place, room)
     block = patches[index] >> 7 if place & _PATCHED else 0
@@ -238,7 +238,7 @@ def peak_of(row: Row) -> float:
     return largest(row.maxima, row.blocks)
 
 
-@kernel
+@inlined
 def list_blocks(row: Row, least: float) -> int:
     """Put the live blocks whose maximum reaches `least` in `row.listed`, in order, and return how many they are."""
     count, bound = 0, splat(max(least, -LARGEST))

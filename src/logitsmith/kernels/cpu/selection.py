@@ -234,7 +234,7 @@ def kept_lanes(keys: Vector, key: float, ties: int) -> tuple[int, int]:
     return (keys >= key) ^ dropped, ties
 
 
-@kernel
+@inlined
 def keep(row: Row, centre: float, cut: Cut) -> None:
     """Mask all that the cut does not keep.
 

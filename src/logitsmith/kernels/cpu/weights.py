@@ -135,7 +135,7 @@ def _is_finite(row: Row) -> bool:
     return True
 
 
-@kernel
+@inlined
 def weight_bounds(row: Row, scale: float, attempt: int) -> tuple[float, float]:
     """A lower bound on the sum of the weights, and how much more that sum may be. Later attempts leave less doubt.
 

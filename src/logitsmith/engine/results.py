@@ -1,14 +1,26 @@
 """What goes into the engine and what comes out."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from logitsmith.contracts import TokenDetail
+from logitsmith.contracts.results import Choice, FinishReason, Result, set_fields
 from logitsmith.params import InvalidRequest, SamplingParams
 
-FinishReason = Literal["stop", "length", "abort", "error"]
+# Stored pickles name `Choice` and `Result` in this module.
+__all__ = ["Choice", "Delta", "FinishReason", "RefusedDelta", "Request", "Result"]
+
+
+@dataclass(slots=True)
+class Progress:
+    """How far a request has come. The engine writes it, and any thread may read it."""
+
+    cached_tokens: int = 0  # of the prompt, which the model did not have to read
+    prompt_position: int = 0  # up to which the prompt has been read or found in the cache
+    search_tokens: int = 0  # that its search has generated, kept or not
+    search_length: int = 0  # of the longest output that its search has reached
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +35,9 @@ class Request:
     ready: Future[Any]  # the sampler's slow preparation; cancelling it ends work that no other request waits for
     group: Hashable = None  # groups share the batch fairly; within one, requests run in order
     is_slow: bool = False  # each of its rows takes as long as a step, so a step has only one such row
+    cache_salt: bytes = b""  # a digest; requests share cached tokens only if theirs are equal
+    prediction_ids: Sequence[int] = ()
+    progress: Progress = field(default_factory=Progress)
 
 
 @dataclass(slots=True)
@@ -39,6 +54,9 @@ class Delta:
     stop_reason: str | int | None = None
     error: str | None = None
     telemetry_lost: int | None = None  # on the last delta of a choice that is logged: records lost, 0 if none
+    score: float | None = None  # on the last delta of a choice that a search found
+
+    __setstate__ = set_fields
 
 
 @dataclass(slots=True)
@@ -46,29 +64,6 @@ class RefusedDelta(Delta):
     """The last delta of a choice whose request proved to be at fault only once it was prepared or admitted."""
 
     refusal: InvalidRequest = field(kw_only=True, repr=False)
-
-
-@dataclass(slots=True)
-class Choice:
-    """One completion. `token_ids` and `details` hold every generated token; only `text` is trimmed."""
-
-    index: int
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    details: list[TokenDetail] = field(default_factory=list, repr=False)
-    finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None  # the stop string, the stop token or a processor's reason; None for EOS
-    error: str | None = None
-    telemetry_lost: int | None = None  # records lost, 0 if none; None if the choice is not logged
-
-
-@dataclass(slots=True)
-class Result:
-    """The completions of one prompt."""
-
-    prompt_token_ids: list[int]
-    choices: list[Choice]
-    prompt_details: list[TokenDetail | None] | None = field(default=None, repr=False)  # the first token has none
 
 
 def abandon(requests: Iterable[Request]) -> None:
@@ -87,5 +82,5 @@ def add_delta(result: Result, delta: Delta) -> None:
     choice.token_ids += delta.token_ids
     choice.details += delta.details
     choice.finish_reason, choice.stop_reason, choice.error = delta.finish_reason, delta.stop_reason, delta.error
-    choice.telemetry_lost = delta.telemetry_lost
+    choice.telemetry_lost, choice.score = delta.telemetry_lost, delta.score
     result.prompt_details = result.prompt_details or delta.prompt_details

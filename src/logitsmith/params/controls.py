@@ -12,10 +12,11 @@ from logitsmith.params import limits
 from logitsmith.params.bulk import field_keys, limit_unknown_keys
 from logitsmith.params.types import NUMERIC, Count, Cutoff, Fraction, Mass, NonNegative, TopK
 
+CONFIDENCE_TOP = 20
 _PatternSize = Annotated[int, Field(ge=0, le=limits.MAX_PHRASE_LENGTH), NUMERIC]
 
 
-class _Control(pydantic.BaseModel):
+class Control(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @pydantic.model_validator(mode="before")
@@ -29,7 +30,7 @@ class _Control(pydantic.BaseModel):
         return {name: value for name, value in limited.items() if value is not None or name not in known}
 
 
-class StepSettings(_Control):
+class StepSettings(Control):
     """Temperature and truncation parameters that replace a request's own. One that is not given stays as it was."""
 
     temperature: NonNegative | None = None
@@ -78,7 +79,7 @@ def step_settings(given: dict[str, Any]) -> dict[str, Any]:
     return given if len(given) == 1 else {name: given[name] for name in STEP_RANGES if name in given}
 
 
-class ConfidenceWindow(_Control):
+class ConfidenceWindow(Control):
     """A token's confidence is minus the mean of the `top` largest raw logprobs at its position."""
 
     threshold: NonNegative = Field(description="Stop when the mean confidence over a full window is under this.")
@@ -86,11 +87,11 @@ class ConfidenceWindow(_Control):
         2048, description="How many of the latest tokens the mean is over."
     )
     top: Annotated[int, Field(ge=1, le=limits.MAX_LOGPROBS), NUMERIC] = Field(
-        20, description="How many logprobs make one token's confidence."
+        CONFIDENCE_TOP, description="How many logprobs make one token's confidence."
     )
 
 
-class LoopPattern(_Control):
+class LoopPattern(Control):
     """A loop is `min_count` copies of one block of tokens. The fields and their defaults are vLLM's."""
 
     max_pattern_size: _PatternSize = Field(0, description="The longest block to look for; 0 is off.")

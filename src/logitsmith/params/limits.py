@@ -11,6 +11,11 @@ MAX_BANNED_PHRASES = 4096
 MAX_MARKERS = 64  # DRY sequence breakers, thinking markers
 MAX_PHRASE_LENGTH = 1024  # characters or tokens in one stop string, bad word, phrase or marker
 
+MAX_SEARCH_SEQUENCES = 1024  # samples or particles
+MAX_BEAM_WIDTH = 64
+MAX_SEARCH_MOVES = 256
+MAX_SEARCH_TOKENS = 2**20  # the sequences of one search, times `max_tokens`
+
 MAX_GRAMMAR_BYTES = 256 * 1024  # a schema, regex, list of choices or grammar
 MAX_CUSTOM_BYTES = 4 * 1024 * 1024  # each of `processors` and `extra_args`, as JSON
 MAX_JSON_DEPTH = 64

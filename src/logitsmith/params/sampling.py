@@ -10,6 +10,8 @@ from logitsmith.params import limits
 from logitsmith.params.bulk import Items, field_keys, limit_unknown_keys
 from logitsmith.params.controls import ConfidenceWindow, LoopPattern, StepSettings
 from logitsmith.params.errors import brief, from_validation_error, refusal
+from logitsmith.params.prediction import Prediction
+from logitsmith.params.search import Beam, BestOf, Mh, SearchMethod, Smc
 from logitsmith.params.structured import StructuredOutputs
 from logitsmith.params.types import (
     IDS_IN_JSON,
@@ -63,6 +65,12 @@ class SamplingParams(pydantic.BaseModel):
     include_stop_str_in_output: bool = _parameter(False, "engine", "Keep the stop string or token in the text.")
     strip_prefix_space: bool = _parameter(
         False, "engine", "The output starts a text, so SentencePiece's first space is not part of it; on for chats."
+    )
+    prediction: Prediction | None = _parameter(
+        None, "engine", "What the output is likely to be. It comes sooner where that is right, and is never changed."
+    )
+    search: SearchMethod | None = _parameter(
+        None, "engine", "Search for the `n` outputs: `method` is `best_of`, `beam`, `smc` or `mh`."
     )
 
     allowed_token_ids: AllowList | None = _parameter(None, "masks", "Allow only these tokens, as for class labels.")
@@ -217,6 +225,8 @@ class SamplingParams(pydantic.BaseModel):
     def _consistent(self) -> Self:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise refusal("min_tokens", self.min_tokens, f"must be at most max_tokens ({self.max_tokens})")
+        if self.search:
+            _check_search(self)
         return self
 
     def replace(self, **changes: Any) -> Self:
@@ -247,6 +257,33 @@ class SamplingParams(pydantic.BaseModel):
         @classmethod
         def model_validate_json(cls, json_data, **options):
             return _refusing(super().model_validate_json, json_data, options)
+
+
+def sequence_count(params: SamplingParams) -> int:
+    """How many sequences a request keeps at once: its choices, or those that its search picks them from."""
+    match params.search:
+        case BestOf(samples=count) | Beam(width=count) | Smc(particles=count):
+            return count
+    return params.n
+
+
+def _check_search(params: SamplingParams) -> None:
+    search, count = params.search, sequence_count(params)
+    if isinstance(search, BestOf | Beam) and params.n > count:
+        raise refusal("n", params.n, f"must be at most the {count} sequences of the search")
+    if (params.max_tokens or 0) * max(count, params.n) > limits.MAX_SEARCH_TOKENS:
+        allowed = f"times the search's sequences must be at most {limits.MAX_SEARCH_TOKENS:,}"
+        raise refusal("max_tokens", params.max_tokens, allowed)
+    if (req_id := (params.extra_args or {}).get("req_id")) is not None:
+        raise refusal("extra_args.req_id", req_id, "cannot log a search; `stats` gives the numbers of its outputs")
+    if isinstance(search, Beam) and params.return_sampling_mask:
+        raise refusal("return_sampling_mask", True, "describes a draw, and beam search makes none")
+    if isinstance(search, Beam) and params.logprobs_mode != "raw":
+        raise refusal("logprobs_mode", params.logprobs_mode, "describes a draw, and beam search makes none")
+    if isinstance(search, Smc | Mh):
+        for settings in (params, params.after_thinking):
+            if settings and 0 < (chance := settings.xtc_probability or 0) < 1:
+                raise refusal("xtc_probability", chance, f"must be 0 or 1, or the weights of {search.method} are wrong")
 
 
 def _refusing(validate: Any, data: Any, options: dict[str, Any]) -> Any:

@@ -4,6 +4,7 @@ from logitsmith.contracts import Processor
 from logitsmith.processors.feedback.adaptive_p import AdaptiveP
 from logitsmith.processors.feedback.confidence_stop import ConfidenceStop
 from logitsmith.processors.feedback.mirostat import LateMirostat, Mirostat
+from logitsmith.processors.feedback.search_terms import SearchTerms
 from logitsmith.processors.golden_tokens import GoldenTokens
 from logitsmith.processors.grammar.processor import Structured
 from logitsmith.processors.phrases.banned_phrases import BannedPhrases
@@ -17,7 +18,7 @@ from logitsmith.processors.thinking.budget import ThinkingBudget
 # The first preference wins, so a budget that runs out cannot start a loop's closing phrase again.
 BUILT_INS: tuple[type[Processor], ...] = (
     *(BannedPhrases, Dry, NoRepeatNgram, Structured, LoopDetection, ThinkingBudget, AfterThinking),
-    *(Mirostat, LateMirostat, AdaptiveP, ConfidenceStop, GoldenTokens),
+    *(Mirostat, LateMirostat, AdaptiveP, ConfidenceStop, SearchTerms, GoldenTokens),
 )
 # No other processor may be named as one of these is. The other built-ins' names were free in a release, and stay so.
 NAME_HOLDERS = (BannedPhrases, Dry, NoRepeatNgram, Structured, ThinkingBudget, GoldenTokens)

@@ -14,6 +14,11 @@ class RowFailure(Exception):
     """Ends one row. Its message is the cause that the caller sees."""
 
 
+def is_dead_end(cause: str) -> bool:
+    """Whether a row failed only because its rules left no token, and not by a fault."""
+    return cause.startswith("no token is left")
+
+
 def failure_in(name: str, error: Exception) -> RowFailure:
     logger.debug("processor %r failed", name, exc_info=error)
     return RowFailure(f"processor {name!r} failed: {type(error).__name__}: {one_line(error)}")

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from logitsmith.sampler import is_dead_end
 from logitsmith.testing import advice, comparison
 from logitsmith.testing.credit import Credit
 from logitsmith.testing.fake_model import FakeModel
@@ -60,7 +61,7 @@ class Trial:
         """There is no solo row if that run ended early, at an earlier difference."""
         remedy, words = None, None
         if seen.error:
-            words = None if seen.error.startswith("no token is left") else f"failed: {seen.error}"
+            words = None if is_dead_end(seen.error) else f"failed: {seen.error}"
         elif seen.likeliest is not None and seen.logits is not None and seen.logits[seen.likeliest] < seen.logits.max():
             swap = f"from {seen.likeliest} to {int(seen.logits.argmax())}"
             words = f"had its likeliest token changed {swap}, yet the processor claims to be argmax-invariant"

@@ -11,6 +11,13 @@ from logitsmith.params.controls import ConfidenceWindow
 from logitsmith.processors.field_processor import FieldProcessor
 
 
+def confidence_at(token: DrawnToken, top: int) -> float:
+    """Minus the mean of the `top` largest raw logprobs at the token's position."""
+    assert token.top is not None
+    possible = [logprob for logprob in token.top.values() if logprob > IMPOSSIBLE]
+    return -(sum(possible) + IMPOSSIBLE * (top - len(possible))) / top
+
+
 class ConfidenceStop(FieldProcessor):
     """Its record is the token's confidence. A token that no step drew has none, and a window with one is not full."""
 
@@ -25,9 +32,7 @@ class ConfidenceStop(FieldProcessor):
         self.observed_top = min(self.config.top, self.vocabulary.size)
 
     def observe_token(self, history: History, token: DrawnToken) -> None:
-        assert token.top is not None
-        possible = [logprob for logprob in token.top.values() if logprob > IMPOSSIBLE]
-        confidence = -(sum(possible) + IMPOSSIBLE * (self.observed_top - len(possible))) / self.observed_top
+        confidence = confidence_at(token, self.observed_top)
         token.keep(confidence)
         if (start := len(history.output_ids) + 1 - self.config.window) >= 0:
             earlier = np.asarray(history.records, float)[start:].sum()  # NaN if a record is missing

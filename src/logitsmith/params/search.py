@@ -1,0 +1,75 @@
+"""The `search` parameter: one class for each method."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from logitsmith.params import limits
+from logitsmith.params.controls import Control
+from logitsmith.params.errors import from_validation_error, refusal
+from logitsmith.params.types import NUMERIC
+
+_Sequences = Annotated[int, Field(ge=1, le=limits.MAX_SEARCH_SEQUENCES), NUMERIC]
+_Alpha = Annotated[float, Field(ge=0.01, le=100), NUMERIC]
+_Block = Annotated[int, Field(ge=1, le=limits.MAX_COUNT), NUMERIC]
+
+
+class BestOf(Control):
+    """The best of independent samples."""
+
+    method: Literal["best_of"]
+    samples: _Sequences = Field(8, description="How many outputs are drawn.")
+    score: Literal["logprob", "entropy", "confidence"] = Field(
+        "logprob", description="What is averaged over an output's tokens. The highest wins, but for entropy the lowest."
+    )
+
+
+class Beam(Control):
+    """Beam search, as in transformers."""
+
+    method: Literal["beam"]
+    width: Annotated[int, Field(ge=1, le=limits.MAX_BEAM_WIDTH), NUMERIC] = Field(4, description="How many beams run.")
+    length_penalty: Annotated[float, Field(ge=-10, le=10), NUMERIC] = Field(
+        1.0, description="An output's logprob is divided by its length to this power."
+    )
+
+
+class Smc(Control):
+    """Sequential Monte Carlo for p(output)^alpha."""
+
+    method: Literal["smc"]
+    particles: _Sequences = Field(16, description="How many outputs grow side by side.")
+    alpha: _Alpha = Field(1.0, description="The power of the model's probability.")
+    block: _Block = Field(16, description="Tokens between one chance to resample and the next.")
+
+
+class Mh(Control):
+    """Metropolis-Hastings for p(output)^alpha, with one chain for each choice."""
+
+    method: Literal["mh"]
+    alpha: _Alpha = Field(4.0, description="The power of the model's probability.")
+    block: _Block = Field(32, description="Tokens by which the output grows between rounds of moves.")
+    moves: Annotated[int, Field(ge=0, le=limits.MAX_SEARCH_MOVES), NUMERIC] = Field(
+        4, description="How often, after each block, an end of the output is drawn again."
+    )
+
+
+_METHODS: dict[str, type[Control]] = {"best_of": BestOf, "beam": Beam, "smc": Smc, "mh": Mh}
+
+
+def _by_method(given: Any) -> Any:
+    """pydantic's own complaint would speak of tags and discriminators, and put the method in a field's path."""
+    if isinstance(given, Control):
+        return given
+    if not isinstance(given, Mapping):
+        raise ValueError('must be an object, such as {"method": "beam"}')
+    if not isinstance(method := given.get("method"), str) or method not in _METHODS:
+        raise refusal("search.method", method, f"must be one of {', '.join(_METHODS)}")
+    try:
+        return _METHODS[method].model_validate(given)
+    except ValidationError as error:
+        raise from_validation_error(error, "search") from None
+
+
+SearchMethod = Annotated[BestOf | Beam | Smc | Mh, Field(discriminator="method"), BeforeValidator(_by_method)]

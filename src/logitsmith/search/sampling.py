@@ -1,0 +1,41 @@
+"""A job's work in a `Sampler`, which is the same in every engine."""
+
+import math
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from logitsmith.contracts import TokenDetail
+from logitsmith.params import InvalidRequest
+from logitsmith.sampler import Sampler, Snapshot
+from logitsmith.search.paths import Token
+
+
+def drawn_tokens(snapshot: Snapshot, details: Sequence[TokenDetail]) -> list[Token]:
+    """The last tokens of a sequence that has `search` among its parameters, one for each of `details`."""
+    records = snapshot.records["search"][len(snapshot.output_ids) - len(details) :]
+    return [
+        Token(detail.token_id, log_p, log_q, entropy, confidence, detail)
+        for detail, (log_p, log_q, entropy, confidence) in zip(details, records, strict=True)
+    ]
+
+
+def best_next_tokens(
+    sampler: Sampler, logits: torch.Tensor, request_ids: Sequence[Hashable], counts: Sequence[int]
+) -> list[list[Token] | str | InvalidRequest]:
+    """Each row's best tokens after its processors, or why it has none. Nothing is committed.
+
+    As in transformers, processors are given logprobs, and what they leave is not normalised again.
+    """
+    processed = sampler.process(logits.float().log_softmax(-1), request_ids)
+    best = processed.logits.topk(min(max(counts), logits.shape[1]))
+    answers: list[list[Token] | str | InvalidRequest] = [
+        [Token(*pair) for pair in zip(token_ids[:count], scores, strict=False) if pair[1] > -math.inf]
+        for token_ids, scores, count in zip(best.indices.tolist(), best.values.tolist(), counts, strict=True)
+    ]
+    for row in processed.drawn_rows:
+        reason = "beam search draws no token, so no processor can observe the draw or set its parameters"
+        answers[row] = InvalidRequest(f"search: {reason}", "search")
+    for row, cause in processed.row_errors.items():
+        answers[row] = cause
+    return answers

@@ -27,6 +27,7 @@ from logitsmith.params.errors import brief
 from logitsmith.registry.registry import Registry
 from logitsmith.sampler.admission.admission import Admission
 from logitsmith.sampler.arguments import checked_logits, token_array, token_list
+from logitsmith.sampler.forced import forced_tokens
 from logitsmith.sampler.observations import SavedObservations
 from logitsmith.sampler.observers.telemetry import TelemetryObserver
 from logitsmith.sampler.pipeline.commit import UndoOnInterrupt, commit_lists
@@ -209,6 +210,17 @@ class Sampler:
         if self._registry.batch_processors:
             raise ValueError(_ONE_ROW_EACH)
         return self._verifier.verify(logits, rows, probs)
+
+    def forced_tokens(self, request_ids: Iterable[Hashable]) -> list[list[int]]:
+        """For each request, up to 16 tokens of the text that its grammar forces next, to offer as drafts to `verify`.
+
+        It changes no later token. The coming step reuses the masks that it computes.
+        """
+        sequences = self._find(request_ids)
+        if not any(sequence.plan.has_grouped_processor for sequence in sequences):
+            return [[] for _ in sequences]  # without a wait for the device
+        self._pipeline.catch_up()
+        return forced_tokens(sequences)
 
     def process(
         self, logits: torch.Tensor, request_ids: Iterable[Hashable], drafts: DraftIds = None, *, final: bool = False

@@ -30,6 +30,7 @@ class Budget:
         self._debt = self._earlier_debt = 0.0  # now, and when this step began
         self.credit = CREDIT_SECONDS  # in this step
         self._late_steps = 0  # in a row, before this one
+        self._look_ahead_debt = 0.0
 
     def begin_step(self, rows: int, *, has_neighbours: bool) -> None:
         allowance = FIRST_ROW_SECONDS + OTHER_ROW_SECONDS * (rows - 1)
@@ -49,6 +50,16 @@ class Budget:
         excess = seconds - self.row_allowance - max(tokens - 1, 0) * REPLAY_SECONDS
         self._debt = max(self._debt + excess, 0)
         return excess > 0
+
+    def charge_look_ahead(self, seconds: float) -> None:
+        """Count a search for forced text. It has a debt of its own, so that it makes no sequence fail."""
+        if self.may_look_ahead:
+            self._look_ahead_debt = max(self._look_ahead_debt + seconds - self.row_allowance, 0)
+
+    @property
+    def may_look_ahead(self) -> bool:
+        """Once false, it stays so."""
+        return self._look_ahead_debt <= CREDIT_SECONDS
 
     @property
     def is_overdrawn(self) -> bool:

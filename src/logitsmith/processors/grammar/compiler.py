@@ -15,7 +15,7 @@ from logitsmith.params import limits
 from logitsmith.params.structured import StructuredOutputs
 from logitsmith.processors.grammar import process as processes
 from logitsmith.processors.grammar.budget import MASK_SECONDS
-from logitsmith.processors.grammar.child.messages import Compilation
+from logitsmith.processors.grammar.child.messages import Compilation, Forced
 from logitsmith.processors.grammar.child.resources import MEMORY_BYTES
 from logitsmith.processors.grammar.pool import pool_of
 from logitsmith.processors.grammar.process import Ended, Process
@@ -55,6 +55,7 @@ class Grammar:
             _call(process, "lower_priority", limits.PREPARE_SECONDS)
         (self.lark, self.first_mask, seconds), growth = self._try(language, process)
         self.first_tokens = self.next_tokens(self.first_mask)
+        self.first_forced: Forced = _call(process, "first_forced", _WALK_SECONDS, self.id, self.first_mask)
         self.nbytes = sys.getsizeof(self.lark) + 4 * len(self.first_mask) + 2 * sys.getsizeof(self.endings)
         if seconds <= SMALL_SECONDS and growth <= SMALL_BYTES:
             if not is_slow:

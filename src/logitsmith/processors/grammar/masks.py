@@ -1,5 +1,6 @@
 """Gets a step's masks from the runners, which work side by side."""
 
+import math
 from collections import Counter, defaultdict, deque
 
 from logitsmith.processors.grammar.budget import MASK_SECONDS, Budget, share_credit
@@ -72,7 +73,9 @@ def _receive(runner: Runner, group: deque[Parser], suspects: set[Parser], exhaus
         replies = runner.receive()
     except Ended as ended:
         parser = next((parser for parser in group if parser.id == ended.mark), group[0])
-        if ended.was_timed_out(parser.time_limit):
+        if parser.job_looks_ahead:  # the mask may be sound, so it is tried again alone
+            parser.budget.charge_look_ahead(math.inf)
+        elif ended.was_timed_out(parser.time_limit):
             parser.fail(f"it is too slow: one token took over {MASK_SECONDS:g} s")
             parser.budget.timeouts += 1
             if parser.budget.is_exhausted:

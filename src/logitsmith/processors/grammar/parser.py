@@ -4,7 +4,7 @@ import itertools
 
 from logitsmith.kernels import bitmask
 from logitsmith.processors.grammar.budget import MASK_SECONDS, REPLAY_SECONDS, Budget
-from logitsmith.processors.grammar.child.messages import MaskJob, MaskReply
+from logitsmith.processors.grammar.child.messages import NOTHING_FORCED, Forced, MaskJob, MaskReply
 from logitsmith.processors.grammar.compiler import Grammar
 from logitsmith.processors.grammar.runner import NextTokens, Runner
 
@@ -32,12 +32,17 @@ class Parser:
         self._next: NextTokens | None = grammar.first_tokens  # after `_text`, if that is known
         self._error = ""  # the matcher's, after `_text`
         self._failure: str | None = None  # a limit that it has passed, for good
+        self._forced: Forced | None = grammar.first_forced  # it came with `_next`, or is None
+        self._is_early = False  # whether its mask is for `forced`, and no step has used it yet
+        self.job_looks_ahead = False  # whether the job under way does, even if the budget has run out since
 
     def __del__(self) -> None:
         if self._runner:
             self._runner.ended.append(self.id)
 
     def push(self, token: int) -> None:
+        if self._is_early:
+            self._drop_early_failure()
         if self._rest or token in self.grammar.endings:
             self._rest.append(token)
         else:
@@ -45,12 +50,36 @@ class Parser:
             self._next = None
 
     def pop(self, count: int) -> None:
+        if self._is_early:
+            self._drop_early_failure()
         from_text = count - len(self._rest)
         del self._rest[max(-from_text, 0) :]
         if from_text > 0:
             del self._text[-from_text:]
             self._held = min(self._held, len(self._text))
             self._next, self._error = None if self._text else self.grammar.first_tokens, ""
+            self._forced = self.grammar.first_forced
+
+    def _drop_early_failure(self) -> None:
+        """No step needed that mask, so a limit that it passed does not count."""
+        self._is_early, self._failure = False, None
+
+    def want_forced(self) -> None:
+        """Have the next `compute_masks` find the forced text along with the mask, unless that text is known."""
+        if self._failure or self._rest or not self.budget.may_look_ahead:
+            return
+        if self._next is None or (self._forced is None and not self._error):
+            self._next, self._is_early = None, True
+
+    @property
+    def looks_ahead(self) -> bool:
+        return self._is_early and self.budget.may_look_ahead
+
+    @property
+    def forced(self) -> Forced:
+        if self._next is None or self._failure or self._rest:
+            return NOTHING_FORCED
+        return self._forced or NOTHING_FORCED
 
     @property
     def needs_mask(self) -> bool:
@@ -58,7 +87,7 @@ class Parser:
 
     def allowed(self) -> bitmask.Mask:
         """The tokens that may come next. Call it only when no mask is needed."""
-        grammar = self.grammar
+        grammar, self._is_early = self.grammar, False
         if self._failure or self._error:
             raise ValueError(f"the grammar cannot go on: {self._failure or self._error}")
         assert self._next is not None
@@ -83,7 +112,9 @@ class Parser:
         if self._held_in != starts:
             self._is_rebuilding |= self._held > 0
             self._held, self._held_in = 0, starts
-        return self.id, self.grammar.id, self._held, self._text[self._held :], self.time_limit
+        self.job_looks_ahead = self.looks_ahead
+        look_ahead_seconds = MASK_SECONDS if self.job_looks_ahead else 0
+        return self.id, self.grammar.id, self._held, self._text[self._held :], self.time_limit, look_ahead_seconds
 
     @property
     def time_limit(self) -> float:
@@ -92,14 +123,17 @@ class Parser:
         return MASK_SECONDS + REPLAY_SECONDS * (len(self._text) - self._held) + again
 
     def take(self, reply: MaskReply) -> None:
-        held, number, mask, error, seconds, _ = reply
+        held, number, mask, error, seconds, ahead, _ = reply
         numbered = self.runner.numbered
         if mask is not None:
             numbered[number] = self.grammar.next_tokens(mask)
         if not self._is_rebuilding:
             self._seconds += seconds
             self.was_slow = self.budget.charge(seconds, len(self._text) - self._held)
-        self._next = numbered[number]
+        self._next, self._forced = numbered[number], None
+        if ahead:
+            self._forced = ahead[0]
+            self.budget.charge_look_ahead(ahead[1])
         self._held, self._error, self._is_rebuilding = held, error, False
 
     def fail(self, cause: str) -> None:

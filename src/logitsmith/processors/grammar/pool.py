@@ -6,7 +6,7 @@ from collections import deque
 from functools import partial
 
 from logitsmith.contracts import Vocabulary
-from logitsmith.contracts.vocabulary import reader_of, required_tokenizer, spaced_tokens
+from logitsmith.contracts.vocabulary import once_per_vocabulary, reader_of, required_tokenizer, spaced_tokens
 from logitsmith.params.errors import Overloaded
 from logitsmith.processors.grammar.process import Process
 from logitsmith.processors.grammar.runner import Runner
@@ -77,7 +77,13 @@ def _guidance_tokens(vocabulary: Vocabulary) -> tuple[list[bytes], list[int], in
     # After the EOS comes a twin of each spaced token, without the space, for the start of a chat reply.
     twins = (vocabulary.token_bytes[token][1:] for token in spaced_tokens(vocabulary).tolist())
     tokens, eos = [*vocabulary.token_bytes, b"<|grammar_end|>", *twins], vocabulary.size
-    # As in llguidance's own reading, added tags such as <think> are not text, and a Lark grammar can name them.
+    return tokens, sorted({*non_text_tokens(vocabulary), eos}), eos
+
+
+@once_per_vocabulary
+def non_text_tokens(vocabulary: Vocabulary) -> frozenset[int]:
+    """As in llguidance's own reading, added tags such as <think> are not text, and a Lark grammar can name them."""
+    tokens = vocabulary.token_bytes
     added = (token for token in reader_of(vocabulary).added_tokens() if token < vocabulary.size)
-    tags = [token for token in added if tokens[token].startswith(b"<") and tokens[token].endswith(b">")]
-    return tokens, sorted({*tags, *vocabulary.special_token_ids, eos}), eos
+    tags = {token for token in added if tokens[token].startswith(b"<") and tokens[token].endswith(b">")}
+    return vocabulary.special_token_ids | tags

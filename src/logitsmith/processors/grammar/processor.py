@@ -17,6 +17,7 @@ from logitsmith.processors.grammar.masks import compute_masks
 from logitsmith.processors.grammar.parser import Parser
 from logitsmith.processors.grammar.preamble import Preamble, Progress
 from logitsmith.processors.grammar.prefix_space import PrefixSpace
+from logitsmith.processors.grammar.spelling import spell
 from logitsmith.processors.thinking.markers import MarkerConfig
 
 
@@ -111,3 +112,22 @@ class Structured(GroupedProcessor):
     @classmethod
     def before_edits(cls, processors: Sequence[Self], batch_size: int) -> None:
         compute_masks([processor.parser for processor in processors], batch_size)
+
+    @classmethod
+    def forced_tokens(cls, processors: Sequence[Self], batch_size: int) -> list[list[int]]:
+        """What each grammar forces next. The text comes with the mask of the coming step, which then reuses that."""
+        for processor in processors:
+            if processor.is_answering:
+                processor.parser.want_forced()
+        # Those that need no mask go too, since a request's allowance depends on whether it fills the batch.
+        parsers = [each.parser for each in processors if each.parser.looks_ahead or not each.parser.needs_mask]
+        compute_masks(parsers, batch_size)
+        return [
+            spell(each.parser.forced, each.vocabulary, each.parser.grammar.endings) if each.is_answering else []
+            for each in processors
+        ]
+
+    @property
+    def is_answering(self) -> bool:
+        """Whether the parser alone decides the next token: neither thinking nor a prefix space may come."""
+        return bool(self._answered) or (self._progress[-1] is None and not (self._prefix_space and not self._length))

@@ -9,7 +9,8 @@ import llguidance
 from llguidance import LLMatcher
 
 from logitsmith.processors.grammar.child import resources
-from logitsmith.processors.grammar.child.messages import Compilation, MaskJob, MaskReply
+from logitsmith.processors.grammar.child.look_ahead import LookAhead
+from logitsmith.processors.grammar.child.messages import NOTHING_FORCED, Compilation, Forced, MaskJob, MaskReply
 from logitsmith.processors.grammar.child.walk import Walk
 from logitsmith.processors.grammar.source import lark_source, reason
 
@@ -21,6 +22,7 @@ _LIMITS = llguidance.LLParserLimits(
 )
 _TOKEN_BYTES = 512  # allowed for each token that a matcher holds, so that long outputs pass no limit; JSON needs 200
 _HOLD_SECONDS = 0.002  # of CPU time, after which the replies so far are sent
+_LOOK_AHEAD_SECONDS = 0.05  # of CPU time in one command, after which no more forced text is looked for
 MOST_NUMBERS, _NUMBERED_BYTES = 512, 2 * 2**20  # bounds on the masks that the host keeps for one process
 
 
@@ -32,6 +34,7 @@ class _Tokens(SimpleNamespace):
 class Matchers:
     _tokenizer: llguidance.LLTokenizer
     _walk: Walk
+    _look_ahead: LookAhead
     _special_ids: set[int]
 
     def __init__(self) -> None:
@@ -69,6 +72,7 @@ class Matchers:
             raise ValueError(f"llguidance cannot read this vocabulary: {error}") from None
         self._special_ids = set(special_token_ids) - {eos_token_id}
         self._walk = Walk(tokens, set(special_token_ids), eos_token_id)
+        self._look_ahead = LookAhead(tokens, set(special_token_ids))
         self.start_measuring()
 
     def lower_priority(self) -> None:
@@ -95,6 +99,11 @@ class Matchers:
         self._walk.check(self._starts[grammar], mask_seconds)
         return self._growth()
 
+    def first_forced(self, grammar: int, first_mask: bytes) -> Forced:
+        """It passes no limit after `walk`, which has computed the same masks."""
+        deadline = time.thread_time() + _LOOK_AHEAD_SECONDS
+        return self._look_ahead.forced(self._starts[grammar], first_mask, deadline) or NOTHING_FORCED
+
     def load(self, grammar: int, lark: str) -> int:
         """Compile a grammar unless this process has it. Returns the bytes that the process has grown by."""
         if grammar not in self._starts:
@@ -119,8 +128,8 @@ class Matchers:
             self._sequences.pop(sequence, None)
         self._make_room(sum(len(job[3]) for job in jobs))
         replies: list[MaskReply] = []
-        unsent_seconds = 0.0
-        for sequence, grammar, kept, tokens, seconds in jobs:
+        unsent_seconds, look_ahead_left = 0.0, _LOOK_AHEAD_SECONDS
+        for sequence, grammar, kept, tokens, seconds, look_ahead_seconds in jobs:
             if mark is not None:
                 mark[0] = sequence
             resources.limit_time(seconds)
@@ -130,14 +139,27 @@ class Matchers:
             mask = matcher.compute_bitmask() if len(held) == kept + len(tokens) else b""
             number, new_mask = self._numbered(grammar, mask)
             error, is_last = matcher.get_error(), sequence == jobs[-1][0]
-            growth, spent = self._growth() if is_last else 0, time.thread_time() - began
-            replies.append((len(held), number, new_mask, error and reason(error), spent, growth))
+            spent, ahead = time.thread_time() - began, None
+            if look_ahead_seconds and not error:
+                resources.limit_time(look_ahead_seconds)
+                ahead = self._forced(grammar, matcher, mask, look_ahead_left)
+                look_ahead_left -= ahead[1]
+            growth = self._growth() if is_last else 0
+            replies.append((len(held), number, new_mask, error and reason(error), spent, ahead, growth))
             unsent_seconds += spent
             if mark is None or is_last or error or unsent_seconds > _HOLD_SECONDS:
                 yield replies
                 replies, unsent_seconds = [], 0.0
             if error and self._has_broken(grammar):
                 raise SystemExit
+
+    def _forced(self, grammar: int, matcher: LLMatcher, mask: bytes, seconds: float) -> tuple[Forced, float]:
+        """The forced text, as far as it is found in about `seconds`, and the CPU time that it took."""
+        began = time.thread_time()
+        forced = self._look_ahead.forced(matcher, mask, began + seconds)
+        if forced is None and self._has_broken(grammar):
+            raise SystemExit
+        return forced or NOTHING_FORCED, time.thread_time() - began
 
     def _numbered(self, grammar: int, mask: bytes) -> tuple[int, bytes | None]:
         """The mask's number, and the mask itself if the host has not had it under that number."""

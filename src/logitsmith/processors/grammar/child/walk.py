@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 from logitsmith.processors.grammar.source import reason
 
 _CHOICES = 3  # how many forks in the text a path goes through
-_LONGEST = 64  # bytes in a path
+LONGEST = 64  # bytes in a path
 _MOST_MASKS = 300
 _FIRST_TRIED = b'{["'  # what opens a JSON value that has parts
 
@@ -30,7 +30,7 @@ class Walk:
     def check(self, start: LLMatcher, mask_seconds: float) -> None:
         """Raises ValueError if the search passes a limit, or if every path is a dead end."""
         self._masks_left, self._mask_seconds = _MOST_MASKS, mask_seconds
-        if not self._goes_on(start, start.compute_bitmask(), _CHOICES, _LONGEST):
+        if not self._goes_on(start, start.compute_bitmask(), _CHOICES, LONGEST):
             raise ValueError("cannot be enforced: no text fits it")
 
     def _goes_on(self, matcher: LLMatcher, mask: bytes, choices: int, length: int) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 import threading
-from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -10,8 +9,7 @@ from hypothesis import strategies as st
 
 from logitsmith import LLM, InvalidRequest, Processor, SamplingParams
 from logitsmith.engine.results import add_delta, empty_result
-from logitsmith.engine.scheduler import Scheduler
-from tests.engine.tiny import drain, random_prompts
+from tests.engine.tiny import counting_passes, drain, random_prompts
 from tests.leaks import assert_idle
 
 ENDLESS = SamplingParams(ignore_eos=True)
@@ -70,29 +68,30 @@ def test_a_request_joins_a_running_batch_and_its_prefill_does_not_stall_the_stre
     assert engine.abort(stream.id) == engine.abort("unknown") == []
 
 
+@pytest.mark.parametrize("prefix_cache", [False, True])
 @pytest.mark.parametrize(
-    ("length", "max_tokens", "options", "read"),
+    ("length", "max_tokens", "options", "again"),
     [
-        (70, 6, {}, 70 + 3 + 4 * 5),
-        (65, 6, {"prefill_tokens": 8}, 65 + 3 + 4 * 5),  # a chunk of one token, and a block that is only begun
-        (70, 1, {}, 70 + 3),  # the reader ends with its first token
-        (70, 6, {"max_batch_size": 2}, 70 + 3 + 4 * 5),  # later choices copy from one that is decoding
+        (70, 6, {}, 0),
+        (3, 6, {}, 0),
+        (65, 6, {"prefill_tokens": 8}, 0),  # a chunk of one token, and a block that is only begun
+        (70, 1, {}, 0),  # the reader ends with its first token
+        (70, 6, {"max_batch_size": 2}, 1),  # later choices need the prompt's last logits again
         (60, 9, {"kv_cache_tokens": 256}, None),  # preempted choices come back
     ],
 )
-def test_choices_read_their_prompt_once(make_llm, monkeypatch, length, max_tokens, options, read):
-    llm, (prompt,), sizes = make_llm(**options), random_prompts(length), []
+def test_choices_read_each_distinct_token_once(make_llm, prefix_cache, length, max_tokens, options, again):
+    llm, (prompt,) = make_llm(speculation=False, prefix_cache=prefix_cache, **options), random_prompts(length)
     params = ENDLESS.replace(n=4, seed=1, max_tokens=max_tokens, logprobs=0)
-    with mock.patch.object(Scheduler, "_followers", return_value={}):  # each choice reads its own
-        (apart,) = llm.generate(prompt, params)
-    engine, logits = llm._engine, llm._engine.model.logits
-    engine._scheduler.cache._pool.fill_(math.nan)
-    monkeypatch.setattr(engine.model, "logits", lambda *given: sizes.append(len(given[0].token_ids)) or logits(*given))
-    (shared,) = llm.generate(prompt, params)
-    assert tokens_of(shared) == tokens_of(apart)
-    for ours, theirs in zip(shared.choices, apart.choices, strict=True):
-        assert [d.logprob for d in ours.details] == pytest.approx([d.logprob for d in theirs.details], abs=1e-4)
-    assert sum(sizes) == read if read else engine.counts().preemptions
+    llm._engine._scheduler.blocks.cache._pool.fill_(math.nan)
+    with counting_passes(llm) as sizes:
+        (shared,) = llm.generate(prompt, params)
+    starts = {tuple(choice.token_ids[:count]) for choice in shared.choices for count in range(1, max_tokens)}
+    assert llm._engine.counts().preemptions if again is None else sum(sizes) == length + len(starts) + again
+    for choice in shared.choices:
+        scoring = SamplingParams(max_tokens=0, prompt_logprobs=0)
+        alone = make_llm().generate(prompt + choice.token_ids, scoring)[0].prompt_details[length:]
+        assert [d.logprob for d in choice.details] == pytest.approx([d.logprob for d in alone], abs=1e-4)
 
 
 def test_counts_and_the_idle_check(make_llm):

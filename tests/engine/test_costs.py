@@ -13,7 +13,7 @@ import torch
 
 from logitsmith import InvalidRequest, Processor, Sampler, SamplingParams, TokenDetail
 from logitsmith.contracts import Vocabulary
-from logitsmith.engine import loop
+from logitsmith.engine import loop, runner
 from logitsmith.params.turns import on_give_way
 from logitsmith.sampler.admission.footprint import spelled_out
 from logitsmith.text.stops import StopChecker
@@ -99,7 +99,7 @@ def test_choices_score_their_prompt_once(make_llm, length, max_tokens):
 
 
 def test_a_step_scores_a_bounded_number_of_logits(make_llm, monkeypatch):
-    monkeypatch.setattr(loop, "_SCORED_LOGITS", 100 * VOCAB)
+    monkeypatch.setattr(runner, "_SCORED_LOGITS", 100 * VOCAB)
     llm = make_llm()
     with mock.patch.object(llm._engine.sampler, "score", wraps=llm._engine.sampler.score) as score:
         llm.generate([1] * 250, SamplingParams(max_tokens=0, prompt_logprobs=0))

@@ -125,7 +125,7 @@ def test_threads_can_share_an_llm(llm):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 @pytest.mark.parametrize(
-    "place", ["model.logits", "sampler.add", "sampler.step", "sampler.finish_later", "_scheduler.cache.grow"]
+    "place", ["model.logits", "sampler.add", "sampler.verify", "sampler.finish_later", "_scheduler.blocks.grow"]
 )
 def test_an_exception_anywhere_in_a_step_leaves_the_engine_clean(make_llm, monkeypatch, error, place):
     llm = make_llm(max_batch_size=2)

@@ -45,7 +45,7 @@ def greedy(model, prompt, count):
 def test_greedy_equals_transformers_with_chunked_prefill_and_preemption(model_type, tmp_path):
     model = save_model(tmp_path, model_type, **SETTINGS.get(model_type, {}))
     llm = LLM(tmp_path, kv_cache_tokens=128, prefill_tokens=13)
-    prompts = random_prompts(28, 1, 55)
+    prompts = random_prompts(31, 1, 63)
     params = SamplingParams(temperature=0, max_tokens=14, ignore_eos=True, logprobs=0, prompt_logprobs=0)
     for prompt, result in zip(prompts, llm.generate(prompts, params), strict=True):
         choice = result.choices[0]
@@ -95,7 +95,8 @@ def test_a_nan_stays_in_its_own_sequence_and_leaves_with_it(llm):
     alone = [result.choices[0] for result in llm.generate(healthy, params)]
     deltas = llm.stream([[3] * 20, *healthy], params)
     first = [next(deltas) for _ in range(3)]
-    llm._engine._scheduler.cache._pool[:, :, 0] = torch.nan
+    scheduler = llm._engine._scheduler
+    scheduler.blocks.cache._pool[:, :, scheduler.running[0].table.blocks[0].place] = torch.nan
     rest = list(deltas)
     assert [delta.request_id for delta in rest if delta.error] == [0]
     for position in (1, 2):

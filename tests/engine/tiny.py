@@ -1,5 +1,8 @@
 """Random models small enough to build in a test, with a real byte-level tokenizer."""
 
+import contextlib
+from unittest import mock
+
 import pydantic
 import torch
 import transformers
@@ -63,3 +66,14 @@ def drain(engine):
     while engine.busy:
         deltas += engine.step()
     return deltas
+
+
+@contextlib.contextmanager
+def counting_passes(llm):
+    """Gives a list of how many tokens each pass of the model takes."""
+    model, sizes = llm._engine.model, []
+    logits = model.logits
+    with mock.patch.object(
+        model, "logits", lambda batch, rows: sizes.append(len(batch.token_ids)) or logits(batch, rows)
+    ):
+        yield sizes

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from logitsmith import defaults
+from logitsmith.engine.blocks.manager import BlockManager
 from logitsmith.engine.loop import Engine
 from logitsmith.engine.model.cache import KVCache, affordable_tokens
 from logitsmith.engine.model.loading import Model
@@ -18,6 +19,7 @@ from logitsmith.engine.results import Delta, Request, Result, abandon, add_delta
 from logitsmith.engine.scheduler import Scheduler
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import Overloaded, refusal
+from logitsmith.registry.registry import Registry
 from logitsmith.sampler import Sampler
 from logitsmith.telemetry import Telemetry
 
@@ -32,6 +34,7 @@ class LLM:
     `dtype="auto"` is float32 on a CPU and the checkpoint's own elsewhere. `kv_cache_tokens` bounds the tokens held
     for all sequences together (by default, what fits 4 GiB), and `max_model_len` those of one. `prefill_tokens`
     bounds the prompt tokens read in one step. `processors`, `seed`, `backend` and `telemetry` go to the `Sampler`.
+    `speculation` and `prefix_cache` save passes of the model, and change no request's distribution or random numbers.
 
     Calls from several threads, and streams that are read in turn, share one batch.
     """
@@ -50,6 +53,8 @@ class LLM:
         seed: int | None = None,
         backend: Literal["cpu", "portable", "triton"] | None = None,
         telemetry: Telemetry | None = None,
+        speculation: bool = True,
+        prefix_cache: bool = True,
     ) -> None:
         self._engine = load_engine(
             model,
@@ -63,6 +68,8 @@ class LLM:
             seed=seed,
             backend=backend,
             telemetry=telemetry,
+            speculation=speculation,
+            prefix_cache=prefix_cache,
         )
         self.tokenizer = self._engine.model.tokenizer
         self._lock = threading.Lock()
@@ -76,6 +83,8 @@ class LLM:
         with closing(self._deltas(requests)) as deltas:
             for delta in deltas:
                 add_delta(results[delta.request_id], delta)
+        for request in requests:
+            results[request.id].cached_tokens = request.progress.cached_tokens
         return list(results.values())
 
     def chat(
@@ -181,24 +190,29 @@ def load_engine(
     seed: int | None = None,
     backend: Literal["cpu", "portable", "triton"] | None = None,
     telemetry: Telemetry | None = None,
+    speculation: bool = True,
+    prefix_cache: bool = True,
 ) -> Engine:
     """The engine behind an `LLM` with these arguments, for a caller that steps it itself."""
     _check_sizes(max_batch_size=max_batch_size, prefill_tokens=prefill_tokens)
     _check_sizes(optional=True, max_model_len=max_model_len, kv_cache_tokens=kv_cache_tokens)
     loaded = Model(model, dtype, device)
     context, budget = _context_and_budget(loaded, max_model_len, kv_cache_tokens, max_batch_size)
+    registry = Registry(processors)
     sampler = Sampler(
         loaded.config.vocab_size,
         eos_token_ids=loaded.eos_token_ids,
         tokenizer=loaded.tokenizer,
-        processors=processors,
+        processors=registry,
         device=loaded.device,
         seed=seed,
         backend=backend,
         telemetry=telemetry,
     )
-    cache = KVCache(loaded.config, budget, loaded.dtype, loaded.device)
-    return Engine(loaded, sampler, Scheduler(cache, max_batch_size, prefill_tokens), context)
+    blocks = BlockManager(KVCache(loaded.config, budget, loaded.dtype, loaded.device))
+    scheduler = Scheduler(blocks, max_batch_size, prefill_tokens)
+    speculation = speculation and not registry.batch_processors  # those know one row for each request
+    return Engine(loaded, sampler, scheduler, context, seed=seed, speculation=speculation, prefix_cache=prefix_cache)
 
 
 def _as_batch(prompts: Any) -> list[Any]:

@@ -9,36 +9,39 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from logitsmith.contracts import TokenDetail
 from logitsmith.engine.generation import Generation, PromptDetails
-from logitsmith.engine.model.attention import PackedBatch
 from logitsmith.engine.model.loading import Model
 from logitsmith.engine.pending_finishes import PendingFinishes
-from logitsmith.engine.prompts import Prompt, PromptEncoder
+from logitsmith.engine.prompts import Prompt, PromptEncoder, cache_salt_of
 from logitsmith.engine.results import Delta, FinishReason, Request
-from logitsmith.engine.scheduler import Chunk, Scheduler
+from logitsmith.engine.runner import Pass, Runner
+from logitsmith.engine.scheduler import Scheduler
+from logitsmith.engine.searches import Branch, Searches
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
+from logitsmith.params.sampling import sequence_count
 from logitsmith.sampler import Sampler
+from logitsmith.search import Expand, Found, longest_output
 from logitsmith.text.stops import StopChecker
 
 IDLE_WAIT_SECONDS = 0.005  # how long a step with nothing to run waits for a preparation or for telemetry
 ADMISSION_SECONDS = 0.02  # of CPU time in one step, to start the sequences of groups; one always starts
-_SCORED_LOGITS = 2**18  # that one step may always score for `prompt_logprobs`
-_WEIGHTS_PER_LOGIT = 1000  # scoring one logit takes about as long as passing a token through this many weights
+DELIVERED_TOKENS = 2048  # after this many of what searches have found, a step hands over no further choice
 
 
 @dataclass(frozen=True, slots=True)
 class Counts:
-    """The engine's load, in choices, and its totals since it started."""
+    """The engine's load, in sequences, and its totals since it started."""
 
     running: int
     waiting: int  # queued, preempted or being prepared
-    cache_usage: float  # from 0 to 1
+    cache_usage: float  # from 0 to 1; what only the prefix cache keeps does not count
     prompt_tokens: int
-    generated_tokens: int
+    generated_tokens: int  # also those that a search has thrown away
     preemptions: int
+    drafts: int
+    accepted_drafts: int
 
 
 class Engine:
@@ -48,18 +51,30 @@ class Engine:
     a request ends that request alone. If `step` itself raises (an interrupt, no memory), call `reset`.
     """
 
-    def __init__(self, model: Model, sampler: Sampler, scheduler: Scheduler, context: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        sampler: Sampler,
+        scheduler: Scheduler,
+        context: int,
+        *,
+        seed: int | None,
+        speculation: bool,
+        prefix_cache: bool,
+    ) -> None:
         self.model = model
         self.sampler = sampler
         self.context = context
         self._scheduler = scheduler
         self._prompts = PromptEncoder(sampler.vocabulary, context)
-        self._scored_tokens = _scored_tokens(model, scheduler.prefill_tokens)
+        self._runner = Runner(model, sampler, scheduler, speculation=speculation)
+        self._searches = Searches(sampler, scheduler, seed)
+        self._prefix_cache = prefix_cache
         self._new_ids = itertools.count()
         self._live: dict[Hashable, dict[int, Generation]] = {}  # each request's unfinished choices
         self._preparing: dict[Hashable, Request] = {}
         self._pending_finishes = PendingFinishes()
-        self._prompt_tokens = self._generated_tokens = self._preemptions = 0
+        self._prompt_tokens = self._generated_tokens = self._preemptions = self._drafts = self._accepted_drafts = 0
 
     @property
     def busy(self) -> bool:
@@ -82,17 +97,20 @@ class Engine:
         prompt_ids, output_ids = self._prompts.encode(prompt)
         params = self._prompts.params_for(prompt, params)
         room = self.context - len(prompt_ids)
-        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         if len(output_ids) + (params.max_tokens != 0) > room:
             length = len(prompt_ids) + len(output_ids)
             message = f"prompt: {length:,} tokens leave no room for output in the context of {self.context:,}"
             raise InvalidRequest(message, "prompt")
         if self.sampler.telemetry is None and "req_id" in (params.extra_args or ()):
             _warn_of_no_sink()
+        salt = cache_salt_of(prompt)
+        scope = salt if self._prefix_cache else object()  # a request's own sequences always share their tokens
         request_id = next(self._new_ids) if request_id is None else request_id
         ready = ready or self.sampler.prepare(params)
         StopChecker(params, self.sampler.vocabulary)  # builds the tables that all choices share, off the step loop
-        return Request(request_id, prompt_ids, output_ids, params, max_tokens, ready, group)
+        return Request(
+            request_id, prompt_ids, output_ids, params, longest_output(params, room), ready, group, cache_scope=scope
+        )
 
     def submit(self, request: Request) -> None:
         if request.id in self._live:
@@ -116,13 +134,11 @@ class Engine:
         if ready := self._pending_finishes.ready():  # they need not wait for the model as well
             return ready
         deltas = self._queue_prepared() + self._schedule()
-        if chunks := self._scheduler.chunks(self._scored_tokens):
-            deltas += self._run(chunks)
-        elif self._preparing and not deltas:
-            pending = [request.ready for request in self._preparing.values()]
-            concurrent.futures.wait(pending, IDLE_WAIT_SECONDS, concurrent.futures.FIRST_COMPLETED)
-        elif not deltas:
-            self._pending_finishes.wait(IDLE_WAIT_SECONDS)
+        if ran := self._runner.run():
+            deltas += self._score(ran) + self._expand(ran) + self._sample(ran)
+        deltas += self._deliver_found()
+        if not ran and not deltas:
+            self._wait()
         return self._pending_finishes.without_held(deltas)
 
     def reset(self, error: str) -> list[Delta]:
@@ -133,9 +149,16 @@ class Engine:
 
     def counts(self) -> Counts:
         scheduler = self._scheduler
-        preparing = sum(request.params.n for request in list(self._preparing.values()))
-        load = len(scheduler.running), scheduler.waiting + preparing, scheduler.cache.used / scheduler.cache.size
-        return Counts(*load, self._prompt_tokens, self._generated_tokens, self._preemptions)
+        preparing = sum(sequence_count(request.params) for request in list(self._preparing.values()))
+        load = len(scheduler.running), scheduler.waiting + preparing, scheduler.blocks.usage
+        tokens = self._prompt_tokens, self._generated_tokens
+        return Counts(*load, *tokens, self._preemptions, self._drafts, self._accepted_drafts)
+
+    def _wait(self) -> None:
+        if pending := [request.ready for request in self._preparing.values()]:
+            concurrent.futures.wait(pending, IDLE_WAIT_SECONDS, concurrent.futures.FIRST_COMPLETED)
+        else:
+            self._pending_finishes.wait(IDLE_WAIT_SECONDS)
 
     def _queue_prepared(self) -> list[Delta]:
         deltas = []
@@ -152,7 +175,10 @@ class Engine:
         generations = list(self._live[request.id].values())
         if (reason := generations[0].finish_reason) and not generations[0].unscored:  # nothing to ask of the model
             return self._end_request(request.id, reason)
-        self._scheduler.enqueue(generations)
+        if request.params.search and not reason:
+            self._searches.start(request, generations[0].prompt_details)
+        else:
+            self._scheduler.enqueue(generations)
         return []
 
     def _schedule(self) -> list[Delta]:
@@ -170,56 +196,71 @@ class Engine:
         return deltas
 
     def _start(self, generation: Generation) -> list[Delta]:
-        request, snapshot, generation.snapshot = generation.request, generation.snapshot, None
         try:
-            if snapshot is None:
-                tokens = {"prompt_ids": request.prompt_ids, "output_ids": request.output_ids}
-                self.sampler.add(generation.key, request.params, choice=generation.index, **tokens)
-            else:
-                self.sampler.restore(generation.key, snapshot)
+            generation.start(self.sampler)
         except InvalidRequest as error:
-            return self._end_request(request.id, "error", error)
+            return self._end_request(generation.request.id, "error", error)
         return []
 
-    def _run(self, chunks: list[Chunk]) -> list[Delta]:
-        chunks.sort(key=lambda chunk: chunk.end - chunk.start > 1)
-        sampled, scored = _wanted_rows(chunks)
-        rows = [*sampled.values(), *itertools.chain.from_iterable(scored.values())]
-        logits = self.model.logits(PackedBatch(chunks, self._scheduler.cache), rows)
-        to_sample, *to_score = logits.split_with_sizes([len(sampled), *map(len, scored.values())])
-        self._scheduler.advance(chunks)
-        deltas = [delta for pair in zip(scored, to_score, strict=True) for delta in self._score(*pair)]
-        kept = {generation: row for row, generation in enumerate(sampled) if generation.key in self.sampler}
-        if len(kept) < len(sampled):  # a prompt that could not be scored has ended its sequence
-            to_sample = to_sample[list(kept.values())]
-        return deltas + self._sample(list(kept), to_sample)
+    def _score(self, ran: Pass) -> list[Delta]:
+        """Extend `prompt_details`. Returns the last deltas of a request if that fails or is all that it wanted."""
+        deltas = []
+        for generation, rows in ran.scored.items():
+            details, request = generation.prompt_details, generation.request
+            assert details is not None
+            logits = ran.logits[rows.start : rows.stop]
+            targets = request.prompt_ids[len(details) : len(details) + len(rows)]
+            try:
+                details += self.sampler.score(logits, targets, logprobs=request.params.prompt_logprobs or 0)
+            except ValueError as error:
+                deltas += self._end_request(request.id, "error", f"prompt_logprobs: {error}")
+                continue
+            if (reason := generation.finish_reason) and not generation.unscored:
+                deltas += self._end_request(request.id, reason)
+        return deltas
 
-    def _score(self, generation: Generation, logits: torch.Tensor) -> list[Delta]:
-        """Extend `prompt_details`. Returns the request's last deltas, if that fails or is all that it wanted."""
-        details, request = generation.prompt_details, generation.request
-        if details is None:  # an earlier choice has ended the request
+    def _expand(self, ran: Pass) -> list[Delta]:
+        """Beams draw no token. Returns the last deltas of the requests that have failed."""
+        branches = [each for each in ran.sampled if isinstance(each, Branch) and each.key in self.sampler]
+        if not (beams := [branch for branch in branches if isinstance(branch.job, Expand)]):
             return []
-        targets = request.prompt_ids[len(details) : len(details) + len(logits)]
-        try:
-            details += self.sampler.score(logits, targets, logprobs=request.params.prompt_logprobs or 0)
-        except ValueError as error:
-            return self._end_request(request.id, "error", f"prompt_logprobs: {error}")
-        if (reason := generation.finish_reason) and not generation.unscored:
-            return self._end_request(request.id, reason)
-        return []
+        self._generated_tokens += len(beams)
+        faults = self._searches.expand(beams, ran.rows_of(beams))
+        return [delta for request_id in faults for delta in self._end_request(request_id, "error", faults[request_id])]
 
-    def _sample(self, generations: list[Generation], logits: torch.Tensor) -> list[Delta]:
-        if not generations:
+    def _sample(self, ran: Pass) -> list[Delta]:
+        # Beams have left the sampler by now, and so has a request whose prompt could not be scored.
+        if not (generations := [generation for generation in ran.sampled if generation.key in self.sampler]):
             return []
-        step = self.sampler.step(logits, [generation.key for generation in generations])
-        errors, stops, deltas = step.errors, step.row_stops, []
-        self._generated_tokens += len(generations) - len(errors)
-        for row, generation in enumerate(generations):
-            if generation.key in errors:
-                delta = generation.end("error", errors[generation.key])
-            else:
-                delta = generation.append(step.detail(row), stops.get(row))
-            deltas.append(self._emit(generation, delta))
+        drafts = {generation.key: own for generation, own in ran.drafts.items()}
+        verified = self.sampler.verify(ran.rows_of(generations), [each.key for each in generations], drafts)
+        deltas = []
+        for generation, details in zip(generations, verified.details, strict=True):
+            if generation.key not in self.sampler:  # another branch's fault has ended the search
+                continue
+            own = generation.extend(details, verified.stopped.get(generation.key), verified.errors.get(generation.key))
+            self._generated_tokens += len(details)
+            if generation.key in drafts and generation in ran.readers:
+                self._keep_drafts(generation, len(drafts[generation.key]), max(len(details) - 1, 0))
+            if not isinstance(generation, Branch):
+                deltas += [self._emit(generation, delta) for delta in own]
+            elif own[-1].finish_reason and (fault := self._searches.sampled(generation, own[-1])):
+                deltas += self._end_request(generation.request.id, "error", fault)
+        return deltas
+
+    def _keep_drafts(self, generation: Generation, offered: int, accepted: int) -> None:
+        self._drafts += offered
+        self._accepted_drafts += accepted
+        self._scheduler.advance(generation, generation.table.length + accepted)
+
+    def _deliver_found(self) -> list[Delta]:
+        """The choices of the searches that are over, with one delta for each token as from any other request."""
+        deltas: list[Delta] = []
+        for request_id, found in list(self._searches.found.items()):
+            for generation in list(self._live[request_id].values()):
+                if len(deltas) >= DELIVERED_TOKENS:
+                    return deltas
+                deltas += [self._emit(generation, delta) for delta in _replay(generation, found[generation.index])]
         return deltas
 
     def _end_request(
@@ -227,6 +268,7 @@ class Engine:
     ) -> list[Delta]:
         if request := self._preparing.pop(request_id, None):
             request.ready.cancel()
+        self._searches.remove(request_id)
         generations = list(self._live.get(request_id, {}).values())
         deltas = [self._emit(generation, generation.end(reason, error)) for generation in generations]
         self._live.pop(request_id, None)
@@ -239,10 +281,16 @@ class Engine:
             receipt = self.sampler.finish_later(generation.key)
             del self._live[delta.request_id][delta.index]
             if not self._live[delta.request_id]:
-                del self._live[delta.request_id]
+                self._close(generation.request)
             if receipt:
                 self._pending_finishes.hold(delta, receipt)
         return delta
+
+    def _close(self, request: Request) -> None:
+        del self._live[request.id]
+        self._searches.remove(request.id)
+        if not self._prefix_cache:
+            self._scheduler.blocks.forget_scope(request.cache_scope)
 
 
 @functools.cache
@@ -250,25 +298,8 @@ def _warn_of_no_sink() -> None:
     logging.getLogger("logitsmith.telemetry").warning("a request has a req_id, but no telemetry sink is configured")
 
 
-def _scored_tokens(model: Model, prefill_tokens: int) -> int:
-    """How many prompt tokens a step may score: those that take about as long as the model's own full prefill."""
-    config = model.config
-    weights = 12 * config.num_hidden_layers * config.hidden_size**2  # the usual estimate for a transformer
-    logits = max(_SCORED_LOGITS, prefill_tokens * weights // _WEIGHTS_PER_LOGIT)
-    return max(int(logits // config.vocab_size), 1)
-
-
-def _wanted_rows(chunks: list[Chunk]) -> tuple[dict[Generation, int], dict[Generation, range]]:
-    """Which packed tokens need logits: a sequence's newest to sample from, and its prompt's to score."""
-    sampled, scored, offset = {}, {}, 0
-    reached: dict[Hashable, int] = {}  # how far this step's earlier chunks score each request's prompt
-    for generation, start, end in chunks:
-        if end == len(generation.token_ids) and not generation.finish_reason:
-            sampled[generation] = offset + end - start - 1
-        if unscored := generation.unscored:  # after a preemption, the start of the prompt is scored already
-            first, last = reached.get(generation.request.id, unscored.start), min(end, unscored.stop)
-            if first < last:
-                scored[generation] = range(offset + first - start, offset + last - start)
-                reached[generation.request.id] = last
-        offset += end - start
-    return sampled, scored
+def _replay(generation: Generation, found: Found) -> list[Delta]:
+    details = [token.detail or TokenDetail(token.token_id) for token in found.path.tokens]
+    deltas = generation.extend(details, found.path.stop_reason, found.path.dead_end)
+    deltas[-1].score = found.score
+    return deltas

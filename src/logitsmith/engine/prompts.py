@@ -1,5 +1,6 @@
 """From a caller's prompt or conversation to checked token ids. Safe on any thread."""
 
+import hashlib
 import itertools
 import operator
 import re
@@ -16,14 +17,16 @@ from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.bulk import holds_more_items
 from logitsmith.params.errors import brief, refusal
 from logitsmith.params.turns import borrowing, give_way, slices
+from logitsmith.search import proposal
 
-PROMPT_KEYS = ("prompt", "messages", "chat_template_kwargs", "output_ids")
+PROMPT_KEYS = ("prompt", "messages", "chat_template_kwargs", "output_ids", "cache_salt")
 # Text, token ids, or a mapping with `prompt` or `messages` and any other of PROMPT_KEYS.
 Prompt = str | Sequence[int] | Mapping[str, Any]
 _RESERVED_TEMPLATE_KWARGS = ("chat_template", "tokenize", "return_assistant_tokens_mask")
 _PIECE = 2**15  # characters that are tokenised at a time, when a long text is only counted
 _CHARACTER_BYTES = 200  # that a tokenizer needs while it works
 _FREE_CHARACTERS = 2**18  # up to these, that memory is not counted: a server tokenises one long text at a time
+_PREDICTED_CHARACTERS = 8  # of a prediction that are read, for each token of the context
 _ITEMS_PER_TOKEN = 3  # a message is an item, and so are its role and its content
 _SPARE_ITEMS = 2**16  # for what a template is given and does not write
 
@@ -52,14 +55,24 @@ class PromptEncoder:
         return prompt_ids, [] if output_ids is None else self._checked_ids("output_ids", output_ids)
 
     def params_for(self, prompt: Prompt, params: SamplingParams) -> SamplingParams:
-        """`params`, with `strip_prefix_space` on if the output starts a chat reply."""
-        if not self._has_prefix_space or not isinstance(prompt, Mapping) or prompt.get("messages") is None:
-            return params
-        options = prompt.get("chat_template_kwargs")
-        if params.strip_prefix_space or (isinstance(options, Mapping) and options.get("continue_final_message")):
-            return params
+        """`params` as the engine runs them. Given its own result, it returns that same object."""
+        changes: dict[str, Any] = {}
+        if self._has_prefix_space and not params.strip_prefix_space and _starts_a_reply(prompt):
+            changes["strip_prefix_space"] = True
+        if params.prediction and (prediction := self._prediction_ids(params.prediction)) is not params.prediction:
+            changes["prediction"] = prediction
         # `replace` would validate every field again, however large.
-        return pydantic.BaseModel.model_copy(params, update={"strip_prefix_space": True})
+        return proposal(pydantic.BaseModel.model_copy(params, update=changes) if changes else params)
+
+    def _prediction_ids(self, prediction: str | tuple[int, ...]) -> tuple[int, ...]:
+        """No output is longer than the context, so the rest of a longer prediction is dropped."""
+        if isinstance(prediction, str):
+            text = prediction[: min(_PREDICTED_CHARACTERS * self._limit, _FREE_CHARACTERS)]
+            prediction = tuple(self._ids("prediction", text.encode(errors="replace").decode(), special=False))
+        prediction = prediction[: self._limit]
+        if (largest := max(prediction, default=0)) >= self._size:
+            raise refusal("prediction", largest, f"token ids must be integers in [0, {self._size})")
+        return prediction
 
     def _prompt_ids(self, fields: Mapping[str, Any], special: bool) -> list[int]:
         prompt, messages, options = (fields.get(key) for key in ("prompt", "messages", "chat_template_kwargs"))
@@ -150,6 +163,21 @@ class PromptEncoder:
         for field, value in (("messages", messages), ("chat_template_kwargs", options)):
             if holds_more_items(value, most):
                 raise InvalidRequest(f"{field}: over {most:,} nested items exceed {self._limit_text} tokens", field)
+
+
+def cache_salt_of(prompt: Prompt) -> bytes | None:
+    """A digest of the prompt's `cache_salt`. The cache keeps it for long, and a salt may be of any size."""
+    salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    if not isinstance(salt, str | None):
+        raise refusal("cache_salt", salt, "must be text")
+    return None if salt is None else hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
+
+
+def _starts_a_reply(prompt: Prompt) -> bool:
+    if not isinstance(prompt, Mapping) or prompt.get("messages") is None:
+        return False
+    options = prompt.get("chat_template_kwargs")
+    return not (isinstance(options, Mapping) and options.get("continue_final_message"))
 
 
 def _check_options(options: Any) -> None:

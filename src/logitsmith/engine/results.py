@@ -1,6 +1,6 @@
 """What goes into the engine and what comes out."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,9 +18,14 @@ class Progress:
     """How far a request has come. The engine writes it, and any thread may read it."""
 
     cached_tokens: int = 0  # of the prompt, which the model did not have to read
-    prompt_position: int = 0  # up to which the prompt has been read or found in the cache
+    prompt_position: int = 0  # up to which the model has read, or the cache has served
     search_tokens: int = 0  # that its search has generated, kept or not
     search_length: int = 0  # of the longest output that its search has reached
+
+    def count_reading(self, start: int, end: int, prompt_length: int) -> None:
+        """The model has read these positions. Those of the prompt that it has passed over came from the cache."""
+        self.cached_tokens += max(min(start, prompt_length) - self.prompt_position, 0)
+        self.prompt_position = max(self.prompt_position, end)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +40,7 @@ class Request:
     ready: Future[Any]  # the sampler's slow preparation; cancelling it ends work that no other request waits for
     group: Hashable = None  # groups share the batch fairly; within one, requests run in order
     is_slow: bool = False  # each of its rows takes as long as a step, so a step has only one such row
-    cache_salt: bytes = b""  # a digest; requests share cached tokens only if theirs are equal
-    prediction_ids: Sequence[int] = ()
+    cache_scope: Hashable = None  # requests share cached tokens only if theirs are equal
     progress: Progress = field(default_factory=Progress)
 
 

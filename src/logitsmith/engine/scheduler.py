@@ -1,24 +1,17 @@
 """Who runs in a step. Within a group of requests it is first come, first served; groups share the engine fairly."""
 
 from collections import Counter, OrderedDict, deque
-from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
 
+from logitsmith.engine.blocks.manager import BlockManager
+from logitsmith.engine.chunk import Chunk
 from logitsmith.engine.generation import Generation
-from logitsmith.engine.model.cache import BLOCK, KVCache
-
-
-class Chunk(NamedTuple):
-    """The positions of one sequence that a step feeds to the model."""
-
-    generation: Generation
-    start: int
-    end: int
+from logitsmith.params.sampling import sequence_count
 
 
 class Scheduler:
-    def __init__(self, cache: KVCache, max_batch_size: int, prefill_tokens: int) -> None:
-        self.cache = cache
+    def __init__(self, blocks: BlockManager, max_batch_size: int, prefill_tokens: int) -> None:
+        self.blocks = blocks
         self.max_batch_size = max_batch_size
         self.prefill_tokens = prefill_tokens
         self.running: list[Generation] = []  # oldest first
@@ -30,9 +23,13 @@ class Scheduler:
         """Any thread may read this: `list` copies the queues without letting go of the GIL."""
         return sum(map(len, list(self._queues.values())))
 
-    def enqueue(self, generations: list[Generation]) -> None:
-        """Queue the choices of one request."""
-        self._queues.setdefault(generations[0].request.group, deque()).extend(generations)
+    def enqueue(self, generations: Sequence[Generation], *, first: bool = False) -> None:
+        """Queue sequences of one request. They go `first` in their group if the request has had its turn already."""
+        queue = self._queues.setdefault(generations[0].request.group, deque())
+        if first:
+            queue.extendleft(reversed(generations))
+        else:
+            queue.extend(generations)
 
     def make_room(self) -> list[Generation]:
         """Give every running sequence room for its newest token, and a place to each group that has none.
@@ -49,7 +46,10 @@ class Scheduler:
 
     def admit(self) -> Iterator[Generation]:
         """Start waiting sequences, one for each item that is taken, while the batch and the cache have room."""
-        while self._queues and len(self.running) < self.max_batch_size and self._reserve(generation := self._next()):
+        while self._queues and len(self.running) < self.max_batch_size:
+            generation = self._next()
+            if not self.blocks.open(generation.table, generation.token_ids, generation.reusable):
+                return
             self._dequeue(generation)
             self.running.append(generation)
             self._shares[generation.request.group] += 1
@@ -60,20 +60,29 @@ class Scheduler:
 
         At most `scored_tokens` of those are read for `prompt_logprobs`, which needs their logits too.
         """
-        followers = self._followers()
-        readers = self._with_one_slow([generation for generation in self.running if generation not in followers])
+        for generation in self.running:
+            if generation.uncached > 1:  # since its admission, another sequence may have read the same tokens
+                self.blocks.reuse(generation.table, generation.token_ids, generation.reusable)
+        twins = self._twins()
+        readers = self._with_one_slow(list(twins))
         prefills = [generation for generation in readers if generation.uncached > 1]
         counts = self._prefill_counts(prefills, scored_tokens)
-        return [Chunk(each, each.cached, each.cached + count) for each in readers if (count := counts.get(each, 1))]
+        return [
+            Chunk(each, each.table.length, each.table.length + count, twins[each])
+            for each in readers
+            if (count := counts.get(each, 1))
+        ]
 
-    def advance(self, chunks: list[Chunk]) -> None:
-        """Note that the model has read these, and pass what it read of a prompt on to the request's other choices."""
-        for generation, _, end in chunks:
-            generation.cached = end
-        for follower, leader in self._followers().items():
-            if (end := min(leader.cached, follower.copyable)) > follower.cached:
-                self.cache.copy(leader.blocks, follower.blocks, follower.cached, end)
-                follower.cached = end
+    def reserve_drafts(self, chunk: Chunk, drafts: list[int]) -> None:
+        """Give the chunk its drafts, unless the cache lacks the room. They are not worth a preemption."""
+        if self.blocks.grow(chunk.generation.table, chunk.end + len(drafts)):
+            chunk.drafts = drafts
+
+    def advance(self, generation: Generation, length: int) -> None:
+        """Note that the model has read the sequence up to `length`, which other sequences may now reuse."""
+        request, start = generation.request, generation.table.length
+        request.progress.count_reading(start, length, len(request.prompt_ids))
+        self.blocks.extend(generation.table, generation.token_ids, length)
 
     def remove(self, generation: Generation) -> None:
         group = generation.request.group
@@ -84,14 +93,13 @@ class Scheduler:
                 del self._shares[group]
         elif generation in self._queues.get(group, ()):
             self._dequeue(generation)
-        self.cache.release(generation.blocks)
-        generation.cached = 0
+        self.blocks.release(generation.table)
 
     def clear(self) -> None:
         self._queues.clear()
         self.running.clear()
         self._shares.clear()
-        self.cache.release_all()
+        self.blocks.clear()
 
     def _next(self) -> Generation:
         """The first in the queue of the group that has the fewest running; of several, the oldest group."""
@@ -113,7 +121,7 @@ class Scheduler:
         if not (placeless := len(self._queues.keys() - self._shares.keys())):
             return False
         is_full = len(self.running) + placeless > self.max_batch_size
-        return is_full or not self.cache.has_room(len(self._next().token_ids))
+        return is_full or not self.blocks.has_room(len(self._next().token_ids))
 
     def _preempt(self) -> Generation:
         """Send back the newest sequence of the group that has the most."""
@@ -149,14 +157,16 @@ class Scheduler:
                 budget -= count
         return counts
 
-    def _followers(self) -> dict[Generation, Generation]:
-        """The choices that wait for their prompt, each with the one that reads it. A short one is not worth a wait."""
-        leaders: dict[Hashable, Generation] = {}
+    def _twins(self) -> dict[Generation, list[Generation]]:
+        """A request's sequences that have the same tokens, under the first of them. The model reads only that one."""
+        found: dict[Hashable, list[Generation]] = {}
         for generation in self.running:
-            if generation.cached > leaders.setdefault(generation.request.id, generation).cached:
-                leaders[generation.request.id] = generation
-        behind = [each for each in self.running if each.cached < each.copyable and each.copyable >= BLOCK]
-        return {each: leaders[each.request.id] for each in behind if leaders[each.request.id] is not each}
+            request = generation.request
+            key: Hashable = generation
+            if sequence_count(request.params) > 1 and not request.is_slow:
+                key = (request.id, *generation.token_ids[len(request.prompt_ids) :])
+            found.setdefault(key, []).append(generation)
+        return {first: others for first, *others in found.values()}
 
     def _reserve(self, generation: Generation) -> bool:
-        return self.cache.grow(generation.blocks, len(generation.token_ids))
+        return self.blocks.grow(generation.table, len(generation.token_ids))

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 
 from logitsmith.contracts import TokenDetail
-from logitsmith.params import InvalidRequest
+from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.sampler import Sampler, Snapshot
 from logitsmith.search.paths import Token
 
@@ -39,3 +40,27 @@ def best_next_tokens(
     for row, cause in processed.row_errors.items():
         answers[row] = cause
     return answers
+
+
+def with_details(sampler: Sampler, logits: torch.Tensor, tokens: list[Token], params: SamplingParams) -> list[Token]:
+    """The best next tokens of one row of raw `logits`, with the logprobs and statistics that the request asks for."""
+    if params.logprobs is None and not params.stats:
+        return tokens
+    logits = logits.double()
+    log_z = float(logits.logsumexp(0))
+    shared: dict[str, Any] = {}
+    if params.logprobs is not None:
+        shared["top"] = sampler.score(logits[None].float(), [0], logprobs=params.logprobs)[0].top
+    if params.stats:
+        entropy = float(torch.special.entr(logits.softmax(0)).sum())
+        log_z_temperature = float((logits / (params.temperature or 1)).logsumexp(0))
+        shared |= {"entropy": entropy, "log_z": log_z, "log_z_temperature": log_z_temperature}
+    described = []
+    for token in tokens:
+        logit, own = float(logits[token.token_id]), dict(shared)
+        if params.logprobs is not None:
+            ahead = (logits > logit).count_nonzero() + (logits[: token.token_id] == logit).count_nonzero()
+            own |= {"logprob": logit - log_z, "rank": 1 + int(ahead)}
+        detail = TokenDetail(token.token_id, logit=logit if params.stats else None, **own)
+        described.append(token._replace(detail=detail))
+    return described

@@ -15,7 +15,7 @@ class Detokenizer:
         self._strip_space = strip_space
         self._token_bytes = token_bytes
         self._skipped = skipped
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._pending = b""  # the start of a character; held here, and not by a decoder, so that a copy has its own
 
     def push(self, token_id: int) -> str:
         """The characters that this token completes."""
@@ -24,7 +24,10 @@ class Detokenizer:
         data = self._token_bytes[token_id]
         if self._strip_space and data:
             data, self._strip_space = data.removeprefix(b" "), False
-        return self._utf8.decode(data)
+        data = self._pending + data
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._pending = data[used:]
+        return text
 
 
 def strips_space(params: object, vocabulary: Vocabulary) -> bool:

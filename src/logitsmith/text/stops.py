@@ -1,8 +1,9 @@
 """The stop rules: the one statement of where an output ends, for the engine and every host."""
 
+import copy
 import weakref
 from collections.abc import Container, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from logitsmith.contracts import Vocabulary
 from logitsmith.params import SamplingParams
@@ -73,6 +74,12 @@ class StopChecker:
         self.length = len(output_ids)
         self.has_stopped = bool(output_ids) and output_ids[-1] in self._eos_ids
         self.stop_reason: str | int | None = None  # the stop string or stop token; None for EOS
+
+    def __copy__(self) -> Self:
+        """One that can read on without changing this one."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _strings=copy.copy(self._strings), _detokenizer=copy.copy(self._detokenizer))
+        return other
 
     def push(self, token_id: int) -> str:
         """Take the next token, and return the text that is now final."""

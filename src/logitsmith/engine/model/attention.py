@@ -1,13 +1,15 @@
 """Attention for a step whose sequences are packed into one row of tokens, over the block KV cache."""
 
+import itertools
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from logitsmith.engine.chunk import Chunk
 from logitsmith.engine.model.cache import BLOCK, KVCache, blocks_for
-from logitsmith.engine.scheduler import Chunk
 
 
 def packed_attention(
@@ -20,21 +22,24 @@ def packed_attention(
 
 
 class PackedBatch:
-    """The layout of one step, worked out once for all layers. One-token chunks must come first."""
+    """The layout of one step, worked out once for all layers. Prefills must come last."""
 
     def __init__(self, chunks: list[Chunk], cache: KVCache) -> None:
         device = cache.keys[0].device
-        places = [(generation, position) for generation, start, end in chunks for position in range(start, end)]
-        columns = [
-            (generation.token_ids[at], at, generation.blocks[at // BLOCK], at % BLOCK) for generation, at in places
-        ]
+        columns, decodes, prefills = [], [], []
+        for chunk in chunks:
+            places, token_ids = [block.place for block in chunk.generation.table.blocks], chunk.token_ids
+            positions = range(chunk.start, chunk.start + len(token_ids))
+            cache.begin(places, positions.start, positions.stop)
+            for token_id, at in zip(token_ids, positions, strict=True):
+                columns.append((token_id, at, places[at // BLOCK], at % BLOCK))
+            if chunk.is_prefill:
+                prefills.append(_Prefill(positions, places, device))
+            else:
+                decodes += [(at, places[: at // BLOCK + 1]) for at in positions]
         self.token_ids, self.positions, self._blocks, self._offsets = torch.tensor(columns, device=device).T
         self._cache = cache
-        for generation, start, end in chunks:
-            cache.begin(generation.blocks, start, end)
-        single = [chunk for chunk in chunks if chunk.end - chunk.start == 1]
-        self._parts: list[_Part] = [_Decode(single, device)] if single else []
-        self._parts += [_Prefill(chunk, device) for chunk in chunks[len(single) :]]
+        self._parts: list[_Part] = [_Decode(decodes, device), *prefills] if decodes else [*prefills]
         self._sizes = [len(part.positions) for part in self._parts]
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
@@ -71,9 +76,9 @@ class _Part:
 class _Prefill(_Part):
     """Several tokens of one sequence."""
 
-    def __init__(self, chunk: Chunk, device: torch.device) -> None:
-        super().__init__(torch.arange(chunk.start, chunk.end, device=device), chunk.end)
-        self._blocks = torch.tensor(chunk.generation.blocks[: blocks_for(chunk.end)], device=device)
+    def __init__(self, positions: range, places: list[int], device: torch.device) -> None:
+        super().__init__(torch.arange(positions.start, positions.stop, device=device), positions.stop)
+        self._blocks = torch.tensor(places[: blocks_for(positions.stop)], device=device)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, cap: float | None) -> Tensor:
         queries, hidden = queries.transpose(0, 1)[None], self.hidden(window)
@@ -90,42 +95,76 @@ class _Prefill(_Part):
 
 
 class _Decode(_Part):
-    """One token each of many sequences, attended together without copying their keys and values.
+    """Single tokens, each with its position and the places of its blocks, attended without copying keys and values.
 
-    Each block is multiplied where it lies by its owner's query. Only the scores, which are far smaller than the
-    blocks, are gathered into rows for the softmax, and the weights go back the same way.
+    Each block is multiplied where it lies by the queries of the rows that read it: one, or several if sequences share
+    it or a sequence has drafts. Only the scores, which are far smaller than the blocks, are gathered into rows for the
+    softmax, and the weights go back the same way. A *cell* is one row's use of one block, in a [row, width] table.
     """
 
-    def __init__(self, chunks: list[Chunk], device: torch.device) -> None:
-        owned = [chunk.generation.blocks[: blocks_for(chunk.end)] for chunk in chunks]
-        width = max(map(len, owned))
-        super().__init__(torch.tensor([chunk.start for chunk in chunks], device=device), width * BLOCK)
-        place = {block: row * width + at for row, blocks in enumerate(owned) for at, block in enumerate(blocks)}
-        span = range(min(place), max(place) + 1)
-        scattered = len(span) > 2 * len(place)  # then a copy is cheaper than reading the blocks between
-        read = sorted(place) if scattered else span
-        index = {block: at for at, block in enumerate(read)}
-        self._read = torch.tensor(read, device=device) if scattered else slice(span.start, span.stop)
-        # For each block read, its cell in the table. A block of no row borrows cell 0, and its result is never used.
-        self._cells = torch.tensor([place.get(block, 0) for block in read], device=device)
-        self._owners = self._cells // width
-        # Short rows are padded with their own first block, so that not even a NaN can cross between rows.
-        table = [index[block] for blocks in owned for block in blocks + blocks[:1] * (width - len(blocks))]
+    def __init__(self, rows: list[tuple[int, list[int]]], device: torch.device) -> None:
+        width = max(len(places) for _, places in rows)
+        super().__init__(torch.tensor([position for position, _ in rows], device=device), width * BLOCK)
+        cells_of: dict[int, list[int]] = defaultdict(list)
+        for row, (_, places) in enumerate(rows):
+            for cell, place in enumerate(places, start=row * width):
+                cells_of[place].append(cell)
+        # Blocks are multiplied together if they have about as many readers: 1, up to 4, up to 16, and so on.
+        classes: dict[int, dict[int, list[int]]] = defaultdict(dict)
+        for place, cells in cells_of.items():
+            classes[((len(cells) - 1).bit_length() + 1) // 2][place] = cells
+        self._groups = [_BlockGroup(each, width, device) for each in classes.values()]
+        results = itertools.chain.from_iterable(group.result_cells for group in self._groups)
+        result_of = {cell: at for at, cell in enumerate(results)}
+        # Short rows are padded with their own first cell, so that not even a NaN can cross between rows.
+        firsts = range(0, len(rows) * width, width)
+        table = [result_of.get(first + at, result_of[first]) for first in firsts for at in range(width)]
         self._table = torch.tensor(table, device=device)
-        real = [[at < len(blocks) for at in range(width)] for blocks in owned]
+        real = [[at < len(places) for at in range(width)] for _, places in rows]
         self._real = torch.tensor(real, device=device)[:, :, None]
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, cap: float | None) -> Tensor:
         rows, heads, _ = queries.shape
-        keys, values = keys[self._read], values[self._read]
-        grouped = torch.unflatten(queries.index_select(0, self._owners), 1, (keys.shape[1], -1))
-        scores = grouped @ keys.mT  # [block, KV head, group, BLOCK]
-        by_row = scores.index_select(0, self._table).view(rows, -1, heads, BLOCK).transpose(1, 2).flatten(2)
+        scores = self._by_cell([group.scores(queries, keys) for group in self._groups])
+        by_row = scores.view(rows, -1, heads, BLOCK).transpose(1, 2).flatten(2)
         weights = _weights(by_row, self.hidden(window)[:, None], cap)  # [row, head, position]
         by_cell = weights.view(rows, heads, -1, BLOCK).transpose(1, 2).flatten(0, 1)
-        shares = by_cell.index_select(0, self._cells).view(scores.shape) @ values
-        shares = shares.index_select(0, self._table).view(rows, -1, queries[0].numel())
-        return (shares * self._real).sum(1).view(queries.shape)
+        shares = self._by_cell([group.shares(by_cell, values) for group in self._groups])
+        return (shares.view(rows, -1, queries[0].numel()) * self._real).sum(1).view(queries.shape)
+
+    def _by_cell(self, results: list[Tensor]) -> Tensor:
+        return (results[0] if len(results) == 1 else torch.cat(results)).index_select(0, self._table)
+
+
+class _BlockGroup:
+    """Blocks that one product takes, padded to the same number of readers. Results are [block x reader, head, ...]."""
+
+    def __init__(self, cells_of: dict[int, list[int]], width: int, device: torch.device) -> None:
+        span = range(min(cells_of), max(cells_of) + 1)
+        scattered = len(span) > 2 * len(cells_of)  # then a copy is cheaper than reading the blocks between
+        read = sorted(cells_of) if scattered else span
+        self._read = torch.tensor(read, device=device) if scattered else slice(span.start, span.stop)
+        self._readers = max(map(len, cells_of.values()))
+        padding = [-1] * self._readers
+        self.result_cells = [cell for place in read for cell in (cells_of.get(place, []) + padding)[: self._readers]]
+        # Padding borrows cell 0, and its result is never used.
+        self._cells = torch.tensor(self.result_cells, device=device).clamp(min=0)
+        self._rows = self._cells // width
+
+    def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
+        return self._product(queries.index_select(0, self._rows), keys[self._read].mT)
+
+    def shares(self, weights: Tensor, values: Tensor) -> Tensor:
+        return self._product(weights.index_select(0, self._cells), values[self._read])
+
+    def _product(self, left: Tensor, blocks: Tensor) -> Tensor:
+        """`left` is [block x reader, head, m], and `blocks` is [block, KV head, m, n]."""
+        count, kv_heads, _, size = blocks.shape
+        if self._readers == 1:  # the usual case, which needs no reordering
+            return (left.view(count, kv_heads, -1, left.shape[2]) @ blocks).view(count, -1, size)
+        grouped = left.view(count, self._readers, kv_heads, -1, left.shape[2]).transpose(1, 2)
+        product = (grouped.flatten(2, 3) @ blocks).view(*grouped.shape[:-1], size)
+        return product.transpose(1, 2).reshape(len(left), -1, size)
 
 
 def _weights(scores: Tensor, hidden: Tensor, softcap: float | None) -> Tensor:

@@ -1,6 +1,5 @@
-"""The KV cache: one pool of fixed-size blocks, lent to sequences."""
+"""The KV cache: the tensors of one pool of fixed-size blocks, each known by its place in the pool."""
 
-import heapq
 from typing import Any
 
 import torch
@@ -32,43 +31,25 @@ class KVCache:
         # On a CPU the system supplies a page when it is first written, so an unused budget costs nothing.
         self._pool = torch.empty(2, layers, self.size, heads, BLOCK, width, dtype=dtype, device=device)
         self.keys, self.values = self._pool[0].unbind(), self._pool[1].unbind()  # [block, head, BLOCK, width] a layer
-        self.release_all()
 
-    @property
-    def used(self) -> int:
-        return self.size - len(self._free)
-
-    def has_room(self, tokens: int) -> bool:
-        return blocks_for(tokens) <= len(self._free)
-
-    def grow(self, blocks: list[int], tokens: int) -> bool:
-        """Extend `blocks` to hold this many tokens, or change nothing and return False."""
-        missing = blocks_for(tokens) - len(blocks)
-        if missing > len(self._free):
-            return False
-        # Lowest first keeps a batch's blocks close together, where attention reads them in place.
-        blocks += [heapq.heappop(self._free) for _ in range(missing)]
-        return True
-
-    def begin(self, blocks: list[int], start: int, end: int) -> None:
+    def begin(self, places: list[int], start: int, end: int) -> None:
         """Make ready to write these positions, by clearing the block that they will begin and perhaps not fill.
 
         Attention reads whole blocks, and a NaN left by the last owner would survive a weight of zero.
         """
         last = (end - 1) // BLOCK
         if start <= last * BLOCK:
-            self._pool[:, :, blocks[last]] = 0
+            self._pool[:, :, places[last]] = 0
 
-    def copy(self, source: list[int], target: list[int], start: int, end: int) -> None:
-        """Give one sequence another's keys and values at these positions."""
-        self.begin(target, start, end)
-        for at in range(start // BLOCK, blocks_for(end)):
-            length = min(end - at * BLOCK, BLOCK)
-            self._pool[:, :, target[at], :, :length] = self._pool[:, :, source[at], :, :length]
+    def copy(self, source: int, target: int, start: int, end: int) -> None:
+        """Give one block another's keys and values at these offsets."""
+        self.begin([target], start, end)
+        self._pool[:, :, target, :, start:end] = self._pool[:, :, source, :, start:end]
 
-    def release(self, blocks: list[int]) -> None:
-        while blocks:
-            heapq.heappush(self._free, blocks.pop())
+    def move(self, source: int, target: int) -> None:
+        self._pool[:, :, target] = self._pool[:, :, source]
 
-    def release_all(self) -> None:
-        self._free = list(range(self.size))
+    def swap(self, first: int, second: int) -> None:
+        saved = self._pool[:, :, first].clone()
+        self.move(second, first)
+        self._pool[:, :, second] = saved

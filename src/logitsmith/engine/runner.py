@@ -1,0 +1,100 @@
+"""One pass of the model over a step's chunks: choosing its drafts, and handing its logits to those who want them."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from logitsmith.engine.chunk import Chunk
+from logitsmith.engine.generation import Generation
+from logitsmith.engine.model.attention import PackedBatch
+from logitsmith.engine.model.loading import Model
+from logitsmith.engine.scheduler import Scheduler
+from logitsmith.engine.speculation.budget import draft_counts, pass_cost
+from logitsmith.sampler import Sampler
+
+_SCORED_LOGITS = 2**18  # that one step may always score for `prompt_logprobs`
+_WEIGHTS_PER_LOGIT = 1000  # scoring one logit takes about as long as passing a token through this many weights
+
+
+class Pass(NamedTuple):
+    """The logits of one pass, and whose they are. Twins have the same rows."""
+
+    logits: torch.Tensor
+    sampled: dict[Generation, range]  # the row of a sequence's newest token, and one for each draft
+    scored: dict[Generation, range]  # rows of its prompt
+    drafts: dict[Generation, list[int]]
+    readers: set[Generation]  # those whose own blocks the model has written to, as opposed to their twins
+
+    def rows_of(self, generations: Sequence[Generation]) -> torch.Tensor:
+        rows = [row for generation in generations for row in self.sampled[generation]]
+        return self.logits[: len(rows)] if rows == list(range(len(rows))) else self.logits[rows]
+
+
+class Runner:
+    def __init__(self, model: Model, sampler: Sampler, scheduler: Scheduler, *, speculation: bool) -> None:
+        self._model, self._sampler, self._scheduler = model, sampler, scheduler
+        self._speculation = speculation
+        self._cost = pass_cost(model.device, model.dtype)
+        self._scored_tokens = _scored_tokens(model, scheduler.prefill_tokens)
+
+    def run(self) -> Pass | None:
+        """Pass the running sequences' next tokens through the model, if there are any."""
+        if not (chunks := self._scheduler.chunks(self._scored_tokens)):
+            return None
+        chunks.sort(key=lambda chunk: chunk.is_prefill)
+        if self._speculation:
+            self._add_drafts(chunks)
+        self._scheduler.blocks.compact()
+        wanted, sampled, scored = _wanted_rows(chunks)
+        logits = self._model.logits(PackedBatch(chunks, self._scheduler.blocks.cache), wanted)
+        for chunk in chunks:
+            self._scheduler.advance(chunk.generation, chunk.end)
+        drafts = {each: chunk.drafts for chunk in chunks if chunk.drafts for each in (chunk.generation, *chunk.twins)}
+        return Pass(logits, sampled, scored, drafts, {chunk.generation for chunk in chunks})
+
+    def _add_drafts(self, chunks: list[Chunk]) -> None:
+        takers = [chunk for chunk in chunks if _takes_drafts(chunk)]
+        generations = [chunk.generation for chunk in takers]
+        forced = self._sampler.forced_tokens([generation.key for generation in generations])
+        guesses = [each.drafter.guess(each.token_ids, own) for each, own in zip(generations, forced, strict=True)]
+        tokens = sum(chunk.end - chunk.start for chunk in chunks)
+        counts = draft_counts([guess.chances for guess in guesses], tokens, self._cost)
+        for chunk, guess, count in zip(takers, guesses, counts, strict=True):
+            if count:
+                self._scheduler.reserve_drafts(chunk, chunk.generation.usable_drafts(guess.token_ids[:count]))
+
+
+def _takes_drafts(chunk: Chunk) -> bool:
+    """A slow request's rows are rationed. A search's sequences are too short-lived to measure their acceptance."""
+    request = chunk.generation.request
+    return chunk.is_sampled and not chunk.is_prefill and not request.is_slow and not request.params.search
+
+
+def _wanted_rows(chunks: list[Chunk]) -> tuple[list[int], dict[Generation, range], dict[Generation, range]]:
+    """Which packed tokens need logits; and among those logits, the rows to sample from and the rows to score."""
+    starts = list(itertools.accumulate((chunk.end - chunk.start + len(chunk.drafts) for chunk in chunks), initial=0))
+    wanted: list[int] = []
+
+    def take(start: int, offsets: range) -> range:
+        wanted.extend(start + offset for offset in offsets)
+        return range(len(wanted) - len(offsets), len(wanted))
+
+    sampled: dict[Generation, range] = {}
+    scored: dict[Generation, range] = {}
+    for chunk, start in zip(chunks, starts, strict=False):
+        if rows := take(start, chunk.sampled):
+            sampled |= dict.fromkeys((chunk.generation, *chunk.twins), rows)
+    for chunk, start in zip(chunks, starts, strict=False):
+        if rows := take(start, chunk.scored):
+            scored[chunk.generation] = rows
+    return wanted, sampled, scored
+
+
+def _scored_tokens(model: Model, prefill_tokens: int) -> int:
+    """How many prompt tokens a step may score: those that take about as long as the model's own full prefill."""
+    config = model.config
+    weights = 12 * config.num_hidden_layers * config.hidden_size**2  # the usual estimate for a transformer
+    logits = max(_SCORED_LOGITS, prefill_tokens * weights // _WEIGHTS_PER_LOGIT)
+    return max(int(logits // config.vocab_size), 1)

@@ -45,6 +45,7 @@ class BlockManager:
     def open(self, table: BlockTable, token_ids: list[int], reusable: int) -> bool:
         """Give an empty table room for these tokens and what `reuse` finds of them, or return False."""
         self._share_full_blocks(table, token_ids, reusable)
+        self._touch(self._closest(table, token_ids, reusable)[0])  # or `grow` might evict it just before its use
         if not self.grow(table, len(token_ids)):
             self.release(table)
             return False
@@ -66,15 +67,14 @@ class BlockManager:
         """Take from the cache all that it has of the first `reusable` tokens. The table must have the room."""
         self._share_full_blocks(table, token_ids, reusable)
         index, offset = divmod(table.length, BLOCK)
-        start = index * BLOCK
-        source, count = self._tree.closest(table.parent_of(index), token_ids[start : min(start + BLOCK, reusable)])
+        source, count = self._closest(table, token_ids, reusable)
         if source is None or count <= offset:
             return
         if not source.holders and len(source.token_ids) == count:  # writing on in it takes nothing from anyone
             self._replace(table, index, source)
         else:
             self.cache.copy(source.place, table.blocks[index].place, offset, count)
-        self.extend(table, token_ids, start + count)
+        self.extend(table, token_ids, index * BLOCK + count)
 
     def extend(self, table: BlockTable, token_ids: list[int], length: int) -> None:
         """Note that the table now has the keys and values of this many tokens, and offer them to other sequences."""
@@ -131,6 +131,11 @@ class BlockManager:
                 table.blocks.append(self._hold(block))
             table.length = (index + 1) * BLOCK
 
+    def _closest(self, table: BlockTable, token_ids: list[int], reusable: int) -> tuple[Block | None, int]:
+        """The cached block that has the most of the table's first block that is not full, and how many tokens."""
+        index = table.length // BLOCK
+        return self._tree.closest(table.parent_of(index), token_ids[index * BLOCK : min((index + 1) * BLOCK, reusable)])
+
     def _full_block(self, parent: Hashable, token_ids: list[int]) -> Block | None:
         block, count = self._tree.closest(parent, token_ids)
         return block if count == BLOCK else None
@@ -153,18 +158,26 @@ class BlockManager:
             return
         del self._held[block]
         self._idle[block] = None
-        if not block.token_ids or self._is_covered(block):
+        if not block.token_ids:
             self._discard(block)
+        elif cover := self._cover(block):
+            self._discard(block)
+            self._touch(cover)
 
-    def _is_covered(self, block: Block) -> bool:
-        """Whether another block starts with all the tokens of this one, as twins' last blocks do."""
+    def _cover(self, block: Block) -> Block | None:
+        """Another block that starts with all the tokens of this one, as twins' last blocks do."""
         parent, token_ids = block.parent, block.token_ids
         if len(token_ids) == BLOCK:
-            return False
+            return None
         self._tree.remove(block)
-        _, count = self._tree.closest(parent, token_ids)
+        other, count = self._tree.closest(parent, token_ids)
         self._tree.add(block, parent, token_ids)
-        return count == len(token_ids)
+        return other if count == len(token_ids) else None
+
+    def _touch(self, block: Block | None) -> None:
+        """Count an idle block as just used. Its parent must be held, and so becomes idle later still."""
+        if block in self._idle:
+            self._idle.move_to_end(block)
 
     def _discard(self, block: Block) -> None:
         del self._idle[block]

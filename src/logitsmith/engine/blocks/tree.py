@@ -42,7 +42,7 @@ class BlockTree:
         at = bisect.bisect_left(siblings, token_ids, key=_TOKENS)
         neighbours = siblings[max(at - 1, 0) : at + 1]  # in sorted order, no other can have more
         matches = [(block, common_length(block.token_ids, token_ids)) for block in neighbours]
-        return max(matches, key=operator.itemgetter(1), default=(None, 0))
+        return max([(None, 0), *matches], key=operator.itemgetter(1))
 
     def below(self, scope: Hashable) -> Iterator[Block]:
         """Every block of a scope, each after its children."""

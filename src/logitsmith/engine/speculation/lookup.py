@@ -14,7 +14,8 @@ class Lookup:
         self._text = _as_text(prompt_ids)
         # With the end of the prompt, so that the prediction's start is found like any other part of it.
         self._prediction = self._text[-LONGEST_MATCH:] + predicted if (predicted := _as_text(prediction)) else ""
-        self._most = LONGEST_MATCH  # that the next match can have: one more for each token since the last
+        # The longest that the next match can be: the last one, and every token since.
+        self._most = min(len(self._text), LONGEST_MATCH)
 
     def __len__(self) -> int:
         return len(self._text)

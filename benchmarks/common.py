@@ -1,7 +1,10 @@
 """What the benchmarks share: their flags, their tables and their prompts."""
 
 import argparse
-from collections.abc import Iterable
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 TOPICS = (
     *("the sea", "an old clock", "how bread rises", "a city at night"),
@@ -37,3 +40,20 @@ def ms(seconds: float, digits: int = 2) -> str:
 def varied_prompts(count: int) -> list[str]:
     texts = [task.format(topic) for task in _TASKS for topic in TOPICS]
     return [texts[at % len(texts)] for at in range(count)]
+
+
+def median_seconds(runs: Mapping[str, Callable[[int], object]], rounds: int) -> dict[str, float]:
+    """The runs take turns, so that a change in the machine's load falls on all of them. Each is given the round."""
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+    for number in range(rounds):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            run(number)
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(values) for name, values in seconds.items()}
+
+
+def chat_ids(tokenizer: Any, *turns: str) -> list[int]:
+    """The prompt of a conversation in which the user speaks first and last."""
+    messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
+    return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))

@@ -21,7 +21,7 @@ FULL |= {"repetition_penalty": 1.1, "frequency_penalty": 0.2, "presence_penalty"
 
 
 def engine_runs(args: argparse.Namespace, prompts: list[str]) -> dict[str, Callable[[int], int]]:
-    llm = LLM(args.model, dtype=args.dtype, device=args.device, max_batch_size=len(prompts))
+    llm = LLM(args.model, dtype=args.dtype, device=args.device, max_batch_size=len(prompts), prefix_cache=False)
 
     def run(settings: dict, tokens: int) -> int:
         results = llm.generate(prompts, SamplingParams(max_tokens=tokens, ignore_eos=True, **settings))

@@ -56,10 +56,10 @@ def mh_kernel(alpha):
 
 @pytest.mark.parametrize("moves", [1, 4])
 def test_mh_makes_exactly_the_moves_that_leave_the_target_as_it_is(moves):
-    every, kernel, stationary = outputs(anything), mh_kernel(3), np.array([*target(anything, 3).values()])
+    every, kernel, stationary = outputs(anything), mh_kernel(1.5), np.array([*target(anything, 1.5).values()])
     assert stationary @ kernel == pytest.approx(stationary)
-    expected = np.array([q(output, anything, 1 / 3) for output in every]) @ np.linalg.matrix_power(kernel, moves)
-    drawn = draws(anything, 16, n=250, search={"method": "mh", "alpha": 3, "moves": moves})
+    expected = np.array([q(output, anything, 1 / 1.5) for output in every]) @ np.linalg.matrix_power(kernel, moves)
+    drawn = draws(anything, 16, n=250, search={"method": "mh", "alpha": 1.5, "moves": moves})
     assert fit(drawn, dict(zip(every, expected, strict=True))) > 1e-3
 
 

@@ -18,6 +18,11 @@ def test_the_samplers_page_runs():
     assert len(manual.run("docs/sampler.md")["tokens"]) == 3
 
 
+def test_the_search_pages_example_shows_what_it_says():
+    names = manual.run("docs/search.md")
+    assert names["masked"][" New Delhi."] > 90 and names["corrected"][" Chicago."] > 90
+
+
 def anchors(path):
     headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

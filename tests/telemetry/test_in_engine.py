@@ -141,5 +141,5 @@ def test_best_of_n_ranks_by_the_entropy_of_the_models_logits(tiny):
     result = example["best_of_n"](LLM(tiny[0]), "hi", n=4, max_tokens=6, seed=1)
     logits = [logits_of(tiny[1], result.prompt_token_ids, choice.token_ids) for choice in result.choices]
     entropies = [torch.distributions.Categorical(logits=rows.double()).entropy().mean().item() for rows in logits]
-    assert [example["mean_entropy"](choice) for choice in result.choices] == pytest.approx(entropies, abs=1e-4)
+    assert [choice.score for choice in result.choices] == pytest.approx(entropies, abs=1e-4)
     assert entropies == sorted(set(entropies))

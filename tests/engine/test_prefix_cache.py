@@ -1,5 +1,7 @@
 """The prefix cache: exact to the token, within its budget, and apart for each salt."""
 
+import contextlib
+import sys
 import types
 
 import pytest
@@ -11,6 +13,7 @@ from logitsmith import InvalidRequest, SamplingParams
 from logitsmith.engine.blocks.manager import BlockManager, BlockTable
 from logitsmith.engine.model.cache import BLOCK, KVCache
 from tests.engine.tiny import counting_passes, random_prompts
+from tests.leaks import assert_idle
 
 PARAMS = SamplingParams(max_tokens=6, ignore_eos=True, seed=1, logprobs=0)
 
@@ -85,6 +88,36 @@ def test_sequences_that_share_a_prompt_hold_it_once(make_llm):
     with counting_passes(llm) as sizes:
         llm.generate([[*prompt, token] for token in range(4)], PARAMS)
     assert sizes == [4] * 6
+
+
+def test_an_interrupt_at_any_line_of_the_bookkeeping_leaves_the_engine_usable(make_llm):
+    llm, (prompt,) = make_llm(kv_cache_tokens=4 * BLOCK), random_prompts(30)
+    each = [PARAMS.replace(n=2, logprobs=None), SamplingParams(search={"method": "beam", "width": 2}, max_tokens=4)]
+    lines = {}
+
+    def generate(interrupt_at=None):
+        def trace(frame, event, _):
+            place = frame.f_code.co_filename, frame.f_lineno
+            if not place[0].endswith(("manager.py", "tree.py", "searches.py")):
+                return None
+            lines[place] = None
+            if place == interrupt_at:
+                raise KeyboardInterrupt
+            return trace
+
+        sys.settrace(trace)
+        try:
+            return [[choice.token_ids for choice in result.choices] for result in llm.generate([prompt] * 2, each)]
+        finally:
+            sys.settrace(None)
+
+    expected = generate()
+    assert len(lines) > 100
+    for place in list(lines):
+        with contextlib.suppress(KeyboardInterrupt):
+            generate(interrupt_at=place)
+        assert_idle(llm._engine)
+    assert generate() == expected
 
 
 EVENTS = st.tuples(

@@ -73,7 +73,7 @@ def test_parameters_are_refused_at_their_first_fault(fields):
         assert errors_behind(refused.value) <= 2  # the bad item, and that the list is too short without it
 
 
-@pytest.mark.parametrize("name", [name for name in LISTS if name not in ("thinking_start", "thinking_closing_phrase")])
+@pytest.mark.parametrize("name", sorted(LISTS.keys() - {"thinking_start", "thinking_closing_phrase", "prediction"}))
 def test_a_list_is_counted_before_any_item_is_checked(name):
     """Every item is bad, so checking one would give another refusal."""
     with pytest.raises(InvalidRequest, match=f"^{name}: must have at most {LISTS[name]:,} items, not"):

@@ -14,6 +14,7 @@ REQUESTS = [
     SamplingParams(
         mirostat=2,
         eta_cutoff=0.001,
+        search={"method": "best_of", "score": "confidence"},
         confidence_stop={"threshold": 6, "window": 3, "top": 4},
         repetition_detection={"max_pattern_size": 3, "min_count": 2},
     ),

@@ -108,9 +108,8 @@ class Engine:
         request_id = next(self._new_ids) if request_id is None else request_id
         ready = ready or self.sampler.prepare(params)
         StopChecker(params, self.sampler.vocabulary)  # builds the tables that all choices share, off the step loop
-        return Request(
-            request_id, prompt_ids, output_ids, params, longest_output(params, room), ready, group, cache_scope=scope
-        )
+        max_tokens = longest_output(params, room)
+        return Request(request_id, prompt_ids, output_ids, params, max_tokens, ready, group, cache_scope=scope)
 
     def submit(self, request: Request) -> None:
         if request.id in self._live:
@@ -143,8 +142,8 @@ class Engine:
 
     def reset(self, error: str) -> list[Delta]:
         """Fail every request and free everything, whatever state an exception in `step` left behind."""
+        self._scheduler.clear()  # first, so that ending the requests does not depend on the state of its blocks
         deltas = [delta for request_id in list(self._live) for delta in self._end_request(request_id, "error", error)]
-        self._scheduler.clear()
         return self._pending_finishes.release(deltas)
 
     def counts(self) -> Counts:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import random
+from array import array
 from collections.abc import Hashable
 
 import torch
@@ -14,7 +15,7 @@ from logitsmith.engine.model.cache import BLOCK
 from logitsmith.engine.results import Delta, Request
 from logitsmith.engine.scheduler import Scheduler
 from logitsmith.params import InvalidRequest
-from logitsmith.sampler import Sampler, is_dead_end
+from logitsmith.sampler import Sampler, Snapshot, is_dead_end
 from logitsmith.search import Expand, Found, Job, Path, Sample, Search
 from logitsmith.search.sampling import best_next_tokens, drawn_tokens, with_details
 
@@ -61,8 +62,9 @@ class _Running:
     def __init__(self, request: Request, search: Search, prompt_details: PromptDetails | None) -> None:
         self.request, self.search, self.prompt_details = request, search, prompt_details
         self.indices = itertools.count(request.params.n)  # the lower ones are the choices'
-        self.answers: dict[Branch, Path | None] = {}  # of this round, in the order of its jobs
-        self.unanswered = 0
+        self.branches: dict[int, Branch] = {}  # by index, those of this round that have yet to answer
+        self.answers: dict[int, Path] = {}
+        self.prompt_ids: array[int] | None = None  # one copy for all its snapshots
         # The last blocks of the beams of this round, and of the one before.
         self.tails: set[Block] = set()
         self.older_tails: set[Block] = set()
@@ -86,15 +88,14 @@ class Searches:
     def remove(self, request_id: Hashable) -> None:
         self.found.pop(request_id, None)
         if running := self._running.pop(request_id, None):
-            for branch, answer in running.answers.items():
-                if answer is None:
-                    self._free(branch)
+            for branch in running.branches.values():
+                self._free(branch)
 
     def sampled(self, branch: Branch, last: Delta) -> Fault | None:
         """Take the last delta of a branch that has drawn its tokens."""
         if last.error and not is_dead_end(last.error):
             return last.error
-        snapshot = self._sampler.snapshot(branch.key)
+        snapshot = self._snapshot(branch)
         tokens = (*branch.job.path.tokens, *drawn_tokens(snapshot, branch.details))
         self._answer(branch, Path(tokens, snapshot, last.finish_reason == "stop", branch.processor_stop, last.error))
         return None
@@ -107,7 +108,7 @@ class Searches:
         for branch, row, answer in zip(branches, logits, answers, strict=True):
             if isinstance(answer, list):
                 candidates = with_details(self._sampler, row, answer, branch.request.params)
-                state = self._sampler.snapshot(branch.key)
+                state = self._snapshot(branch)
                 path = dataclasses.replace(branch.job.path, state=state, candidates=tuple(candidates))
             elif isinstance(answer, str) and is_dead_end(answer):
                 path = dataclasses.replace(branch.job.path, dead_end=answer)
@@ -119,19 +120,23 @@ class Searches:
             self._answer(branch, path)
         return faults
 
+    def _snapshot(self, branch: Branch) -> Snapshot:
+        snapshot, running = self._sampler.snapshot(branch.key), self._running[branch.request.id]
+        running.prompt_ids = running.prompt_ids or snapshot.prompt_ids
+        return dataclasses.replace(snapshot, prompt_ids=running.prompt_ids)
+
     def _answer(self, branch: Branch, path: Path) -> None:
         self._free(branch)
         running = self._running[branch.request.id]
-        running.answers[branch] = path
-        running.unanswered -= 1
-        if running.unanswered:
+        running.answers[branch.index] = path
+        del running.branches[branch.index]
+        if running.branches:
             return
         # Every step leaves a begun block of each beam that is dropped. Kept, they would push all else out of the cache.
-        self._scheduler.blocks.forget(
-            each for each in running.older_tails - running.tails if len(each.token_ids) < BLOCK
-        )
+        dropped = running.older_tails - running.tails
+        self._scheduler.blocks.forget(block for block in dropped if len(block.token_ids) < BLOCK)
         running.older_tails, running.tails = running.tails, set()
-        running.search.answer([path for path in running.answers.values() if path])
+        running.search.answer([running.answers[index] for index in sorted(running.answers)])
         if running.search.jobs:
             self._queue_round(running, first=True)
         else:
@@ -143,7 +148,7 @@ class Searches:
             Branch(request, next(running.indices), vocabulary, running.prompt_details, job)
             for job in running.search.jobs
         ]
-        running.answers, running.unanswered = dict.fromkeys(branches), len(branches)
+        running.branches, running.answers = {branch.index: branch for branch in branches}, {}
         self._scheduler.enqueue(branches, first=first)
 
     def _free(self, branch: Branch) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import ValidationError, WrapValidator
 
+from logitsmith.params import limits
 from logitsmith.params.types import TokenIds
 
 
@@ -19,7 +20,8 @@ def _text_or_tokens(given: Any, validate: Callable[[Any], Any]) -> Any:
     try:
         return validate(given)
     except ValidationError:
-        raise ValueError('must be text, token ids or {"type": "content", "content": text}') from None
+        forms = f'text, up to {limits.MAX_TOKEN_LIST:,} token ids, or {{"type": "content", "content": text}}'
+        raise ValueError(f"must be {forms}") from None
 
 
 def _is_text_part(part: Any) -> bool:

@@ -90,7 +90,8 @@ class BlockManager:
 
     def release(self, table: BlockTable) -> None:
         while table.blocks:
-            self._let_go(table.blocks.pop())
+            if (block := table.blocks.pop()) in self._held:  # it is not, after `clear`
+                self._let_go(block)
         table.length = 0
 
     def forget(self, blocks: Iterable[Block]) -> None:
@@ -176,7 +177,7 @@ class BlockManager:
 
     def _touch(self, block: Block | None) -> None:
         """Count an idle block as just used. Its parent must be held, and so becomes idle later still."""
-        if block in self._idle:
+        if block and block in self._idle:
             self._idle.move_to_end(block)
 
     def _discard(self, block: Block) -> None:

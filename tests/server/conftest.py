@@ -53,6 +53,16 @@ def guarded_server(start_server):
 
 
 @pytest.fixture(scope="session")
+def small_server(start_server):
+    """With 32 places, 12 MiB for requests, and little patience."""
+    sizes = ["--max-batch-size", 16, "--max-queue", 16, "--request-memory-mib", 12, "--stall-seconds", 2]
+    with start_server(
+        *sizes, *(f"--processor=tests.server.parts:{name}" for name in ("Busy", "Endless", "Refusing"))
+    ) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def conforms():
     """Checks a reply against the named schema of OpenAI's API description."""
     if not OPENAI_SCHEMAS.exists():

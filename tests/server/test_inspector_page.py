@@ -124,6 +124,17 @@ def test_a_click_shows_a_tokens_candidates_before_and_after_each_stage(page):
     expect(page.get_by_role("heading", name="Token 3 a")).to_be_visible()
 
 
+def test_a_prediction_is_plain_text_and_a_search_is_refused_but_can_be_copied(page):
+    set_fields(page, max_tokens=2, prediction="a, b", seed=1)
+    expect(generate(page)).to_have_count(2)
+    assert control(page, "search").get_attribute("placeholder") == '{"method": "beam"}'
+    set_fields(page, search='{"method": "smc"}')
+    generate(page)
+    expect(page.get_by_role("alert")).to_contain_text("not a search")
+    expect(page.locator("[name='search']")).to_be_focused()
+    assert '"prediction": "a, b"' in (command := copied(page)) and '"search": {"method": "smc"}' in command
+
+
 def test_stages_that_do_not_fit_are_pointed_out(page):
     set_fields(page, max_tokens=1, top_k=50, min_p=0.01)
     generate(page)

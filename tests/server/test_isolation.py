@@ -21,16 +21,6 @@ MIB = 2**20
 LONG = {"n": 8, "max_tokens": 250, "ignore_eos": True, "logprobs": VOCAB}
 
 
-@pytest.fixture(scope="module")
-def small_server(start_server):
-    """With 32 places, 12 MiB for requests, and little patience."""
-    sizes = ["--max-batch-size", 16, "--max-queue", 16, "--request-memory-mib", 12, "--stall-seconds", 2]
-    with start_server(
-        *sizes, *(f"--processor=tests.server.parts:{name}" for name in ("Busy", "Endless", "Refusing"))
-    ) as server:
-        yield server
-
-
 @pytest.fixture
 def server(small_server):
     yield small_server

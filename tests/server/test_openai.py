@@ -58,6 +58,7 @@ def test_the_server_answers_as_the_library_does(server, llm):
     got = [(c["index"], c["text"], c["token_ids"], c["finish_reason"]) for c in reply["choices"]]
     assert got == [(at, c.text, c.token_ids, c.finish_reason) for at, c in enumerate(expected)]
     generated = sum(len(choice.token_ids) for choice in expected)
+    assert reply["usage"].pop("prompt_tokens_details")["cached_tokens"] < 6
     assert reply["usage"] == {"prompt_tokens": 6, "completion_tokens": generated, "total_tokens": 6 + generated}
 
 

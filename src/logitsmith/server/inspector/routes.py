@@ -12,7 +12,7 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from logitsmith.contracts import Processor, TokenDetail
 from logitsmith.contracts.chat import has_chat_template
 from logitsmith.engine import Delta
-from logitsmith.params import SamplingParams
+from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.sampler.observers.explained import NOTE, Explained
 from logitsmith.server.openai.protocol import Body, ChatRequest, CompletionRequest
@@ -95,6 +95,9 @@ def _processor(processor: type[Processor]) -> Json:
 
 class _Explaining(Body):
     def engine_params(self) -> SamplingParams:
+        if self.params.search:
+            message = "search: the inspector explains single draws, not a search; Copy as curl gives a request for it"
+            raise InvalidRequest(message, "search")
         if (choices := len(self.prompts()) * self.params.n) > MAX_CHOICES:
             raise refusal("n", choices, f"the inspector explains at most {MAX_CHOICES} choices at a time")
         return Explained.of(self.params)

@@ -81,7 +81,8 @@ class Body(_Strict):
     stream: bool = Field(False, description="Send server-sent events as tokens come.")
     stream_options: StreamOptions = StreamOptions.model_construct()
     response_format: ResponseFormat | None = Field(None, description="OpenAI's form of `structured_outputs`.")
-    best_of: int = Field(1, ge=0, description="Supported only up to `n`, where it has no effect.")
+    best_of: int = Field(1, ge=0, description="Supported only up to `n`, where it has no effect; see `search`.")
+    cache_salt: Any = Field(None, description="Any value. Requests share cached tokens only if theirs are equal.")
     return_token_ids: bool = Field(False, description="Add `token_ids` and `prompt_token_ids` to the reply.")
     return_tokens_as_token_ids: bool = Field(False, description="Name the tokens in logprobs `token_id:N`.")
     truncate_prompt_tokens: int | None = Field(
@@ -155,7 +156,8 @@ class Body(_Strict):
         # A call with a million keywords would hold the GIL for a second.
         params = SamplingParams(**limit_unknown_keys(fields, field_keys(SamplingParams)))
         if self.best_of > params.n:
-            raise refusal("best_of", self.best_of, "choosing among completions is not supported; must be at most n")
+            allowed = 'more than n is not supported here; use search, with the method "best_of"'
+            raise refusal("best_of", self.best_of, allowed)
         if self.truncate_prompt_tokens == 0:
             raise refusal("truncate_prompt_tokens", 0, "must be at least 1, or -1")
         if self.default_max_tokens and "max_tokens" not in fields and params.max_tokens is None:

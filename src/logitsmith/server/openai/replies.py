@@ -96,6 +96,8 @@ class Reply:
             extras["notes"] = (detail.notes for detail in delta.details)
         if delta.telemetry_lost is not None:
             extras["telemetry_lost"] = delta.telemetry_lost
+        if delta.score is not None:
+            extras["score"] = delta.score
         return extras
 
     def _prompt_extras(self, delta: Delta, position: int) -> Json:
@@ -112,8 +114,12 @@ class Reply:
         return sum(len(request.prompt_ids) for request in self.requests)
 
     def _usage(self) -> Json:
-        prompt = self._prompt_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": self._generated, "total_tokens": prompt + self._generated}
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._generated,
+            "total_tokens": self._prompt_tokens + self._generated,
+            "prompt_tokens_details": {"cached_tokens": sum(each.progress.cached_tokens for each in self.requests)},
+        }
 
 
 class ChatReply(Reply):

@@ -1,16 +1,21 @@
 """From a checked body to the engine's requests. This is the slow part of admission, and runs off the event loop."""
 
 import dataclasses
+import hashlib
 from typing import Any
 
 from logitsmith.engine import Engine, Request
 from logitsmith.engine.prompts import PromptEncoder
 from logitsmith.engine.results import abandon
 from logitsmith.params import InvalidRequest, limits
+from logitsmith.params.bulk import holds_more_items
 from logitsmith.params.errors import refusal
-from logitsmith.params.turns import give_way
+from logitsmith.params.turns import give_way, to_json
 from logitsmith.sampler.observers.explained import Explained
 from logitsmith.server.openai.protocol import Body, CompletionRequest
+from logitsmith.server.runtime import costs
+
+_SORTED_ITEMS = 2**12  # of a `cache_salt`; sorting more keys would hold the GIL for long
 
 
 class RequestBuilder:
@@ -28,6 +33,7 @@ class RequestBuilder:
         params = self._encoder.params_for(prompts[0], body.engine_params())
         if len(prompts) > 1 and (key := (params.extra_args or {}).get("req_id")) is not None:
             raise refusal("extra_args.req_id", key, "names the log of one prompt, so it cannot go with a list of them")
+        salt = _salt_text(body.cache_salt)
         requests: list[Request] = []
         try:
             for position, prompt in enumerate(prompts):
@@ -35,7 +41,8 @@ class RequestBuilder:
                 request_id = f"{reply_id}-{position}" if len(prompts) > 1 else reply_id
                 ids = [self._shared_ids[token_id] for token_id in self._prompt_ids(prompt, body)]
                 ready = requests[0].ready if requests else None  # a preparation that has failed would be begun again
-                requests.append(self._engine.request(ids, params, request_id, reply_id, ready))
+                salted = {"prompt": ids, "cache_salt": salt}
+                requests.append(self._engine.request(salted, params, request_id, reply_id, ready))
             _check_reply_size(requests)
         except BaseException as error:
             abandon(requests)
@@ -62,11 +69,21 @@ class RequestBuilder:
         return room
 
 
+def _salt_text(salt: Any) -> str | None:
+    """A short text for any JSON value, since the engine reads it again for each prompt."""
+    if salt is None:
+        return None
+    text = to_json(salt, ensure_ascii=False, sort_keys=not holds_more_items(salt, _SORTED_ITEMS))
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
 def _check_reply_size(requests: list[Request]) -> None:
+    """A search keeps the logprobs of all its sequences, until it knows which are the choices."""
     params = requests[0].params
     generated = sum(request.max_tokens for request in requests) * (params.logprobs or 0)
     scored = sum(len(request.prompt_ids) for request in requests) * (params.prompt_logprobs or 0)
-    if (entries := params.n * (generated + scored)) > limits.MAX_REPLY_LOGPROBS:
+    if (entries := costs.sequences(params) * generated + params.n * scored) > limits.MAX_REPLY_LOGPROBS:
         field = "logprobs" if params.logprobs else "prompt_logprobs"
-        allowed = f"times the tokens of all choices must be at most {limits.MAX_REPLY_LOGPROBS:,} (set max_tokens)"
+        owners = "the search's sequences" if params.search else "all choices"
+        allowed = f"times the tokens of {owners} must be at most {limits.MAX_REPLY_LOGPROBS:,} (set max_tokens)"
         raise refusal(field, entries, allowed)

@@ -7,8 +7,8 @@ from logitsmith.params.errors import refusal
 
 HARMLESS = frozenset(
     {
-        *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "parallel_tool_calls"),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_salt"),
+        *("user", "safety_identifier", "metadata", "store", "service_tier", "parallel_tool_calls"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
         *("priority", "request_id", "session_id", "stream_interval", "include_reasoning"),
         *("guided_decoding_backend", "spaces_between_special_tokens"),
     }
@@ -27,9 +27,9 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "reasoning_effort": ("a reasoning effort (see thinking_token_budget)",),
     "verbosity": ("a verbosity", "medium"),
     "suffix": ("insertion before a suffix", ""),
-    "use_beam_search": ("beam search", False),
-    "length_penalty": ("beam search", 1),
-    "early_stopping": ("beam search", False),
+    "use_beam_search": ('this way to ask for beams (see search, with the method "beam")', False),
+    "length_penalty": ('a length penalty of its own (see search, with the method "beam")', 1),
+    "early_stopping": ('an early end of the beams (see search, with the method "beam")', False),
     "prompt_embeds": ("a prompt of embeddings",),
     "documents": ("a list of documents", []),
     "chat_template": ("a template in the request",),

@@ -7,17 +7,24 @@ import numpy as np
 from logitsmith.contracts.detail import LOGPROB_BYTES, peek_mask
 from logitsmith.engine import Delta, Request
 from logitsmith.params import SamplingParams
+from logitsmith.params.sampling import sequence_count
+from logitsmith.params.search import Beam, Mh
 
 PROMPT_TOKEN = 16  # its place in a list; all prompts share the integers
 DETAIL = 512  # a `TokenDetail` and its numbers, without the top logprobs
 # A token of a stream waits in a `Delta`. That takes half of this, but is also three objects for the collector to walk.
 STREAMED_TOKEN = 1024
 JOINED_TOKEN = 64  # a token of a whole reply: its id and its text
+SEARCHED_TOKEN = 768  # a token that a search keeps: its `TokenDetail`, and the numbers that it is weighed by
+PREDICTED_TOKEN = 40  # an integer in a tuple
 NOTE_CHARACTER = 8
 MASK_ID = 4  # a sampling mask stays packed
 RESERVED_LOGPROBS = 2**18  # a request that asks for this many top logprobs reserves their memory in advance
 _OBJECTS = {",": 96, ":": 64, "[": 192, "{": 192}
 _SHORT_PIECE = 1024
+_LOOKUP_TOKEN = 4  # each choice searches a copy of the prediction for drafts
+_BEAM_CANDIDATES = 8  # the most next tokens that a beam keeps in one step, for each beam of its search
+_UNPACKED_LOGPROB = 112  # a beam's top logprobs are a dict
 
 
 def parsed(piece: bytes) -> int:
@@ -35,11 +42,32 @@ def bad_words(params: SamplingParams) -> int:
     return sum(512 + 16 * len(word.encode(errors="replace")) for word in params.bad_words)
 
 
+def sequences(params: SamplingParams) -> int:
+    """How many outputs one prompt has at once: its choices, or if they are more, those of its search."""
+    return max(sequence_count(params), params.n)
+
+
 def prompts(requests: Sequence[Request]) -> int:
-    """The prompts' tokens, with their logprobs. A prompt's choices share both."""
-    top = requests[0].params.prompt_logprobs
-    each = PROMPT_TOKEN + (0 if top is None else DETAIL + LOGPROB_BYTES * top)
+    """The prompts' tokens, with their logprobs. A prompt's choices share both, but a search copies the tokens."""
+    params = requests[0].params
+    top, copies = params.prompt_logprobs, 1 + _paths(params) if params.search else 1
+    each = PROMPT_TOKEN * copies + (0 if top is None else DETAIL + LOGPROB_BYTES * top)
     return each * sum(len(request.prompt_ids) for request in requests)
+
+
+def prediction(requests: Sequence[Request]) -> int:
+    """Its token ids, which all prompts share. Its text is part of the body."""
+    params = requests[0].params
+    return len(params.prediction or ()) * (PREDICTED_TOKEN + _LOOKUP_TOKEN * params.n * len(requests))
+
+
+def search(request: Request, vocabulary_size: int) -> int:
+    """What a running search holds by now. Its sampling masks cannot be seen, so each counts as the widest possible."""
+    params, progress = request.params, request.progress
+    tokens = min(progress.search_tokens, _paths(params) * progress.search_length)
+    mask = MASK_ID * _widest_mask(params, vocabulary_size) if params.return_sampling_mask else 0
+    candidates = _BEAM_CANDIDATES * params.search.width**2 if isinstance(params.search, Beam) and tokens else 0
+    return tokens * (_searched_token(params) + mask) + candidates * SEARCHED_TOKEN
 
 
 def wants_details(params: SamplingParams) -> bool:
@@ -53,7 +81,7 @@ def mask_ids(delta: Delta) -> int:
 
 def token(params: SamplingParams, *, streamed: bool) -> int:
     """One generated token, until it is written. Its notes and its sampling mask come on top."""
-    detail = DETAIL + LOGPROB_BYTES * (params.logprobs or 0) if wants_details(params) else 0
+    detail = DETAIL + _top_logprobs(params) if wants_details(params) else 0
     return detail + (STREAMED_TOKEN if streamed else JOINED_TOKEN)
 
 
@@ -63,7 +91,27 @@ def reserved(requests: Sequence[Request], *, streamed: bool) -> int:
     Any other is counted as it grows, since most end long before the limit on their length.
     """
     params = requests[0].params
-    tokens = params.n * sum(request.max_tokens for request in requests)
-    if params.max_tokens is None or tokens * (params.logprobs or 0) < RESERVED_LOGPROBS:
+    length = sum(request.max_tokens for request in requests)
+    if params.max_tokens is None or sequences(params) * length * (params.logprobs or 0) < RESERVED_LOGPROBS:
         return 0
-    return tokens * token(params, streamed=streamed)
+    searched = _paths(params) * _searched_token(params) if params.search else 0
+    return length * max(params.n * token(params, streamed=streamed), searched)
+
+
+def _paths(params: SamplingParams) -> int:
+    """How many outputs a search keeps. A chain of Metropolis-Hastings has its own, and the one that is proposed."""
+    return sequence_count(params) * (2 if isinstance(params.search, Mh) else 1)
+
+
+def _top_logprobs(params: SamplingParams) -> int:
+    return (params.logprobs or 0) * (_UNPACKED_LOGPROB if isinstance(params.search, Beam) else LOGPROB_BYTES)
+
+
+def _searched_token(params: SamplingParams) -> int:
+    return SEARCHED_TOKEN + (DETAIL + _top_logprobs(params) if wants_details(params) else 0)
+
+
+def _widest_mask(params: SamplingParams, vocabulary_size: int) -> int:
+    may_change = params.after_thinking or params.processors  # either can set another `top_k`
+    top_k = params.top_k if params.top_k > 0 and not may_change else vocabulary_size
+    return min(top_k, len(params.allowed_token_ids or ()) or vocabulary_size, vocabulary_size)

@@ -30,6 +30,7 @@ _CHUNK_ENTRIES = 8
 _PLAIN_TOKENS = 128  # to one entry
 _MASK_IDS = 16  # to one entry
 _SLOW_CHUNKS = 16  # taken at a time from a stream of which one chunk is already too much for the event loop
+_SEARCH_SECONDS = 0.05  # between two looks at how much a search holds
 
 
 class Handler:
@@ -42,7 +43,7 @@ class Handler:
         self._body: Body | None = None
         self._stream: Stream | None = None
         self._gone = threading.Event()
-        self._disconnect_task: asyncio.Task[None] | None = None
+        self._watchers: list[asyncio.Task[None]] = []
         self._is_writing_whole = False
 
     async def answer(self, body_type: type[Body], reply_type: Callable[..., Reply]) -> Response:
@@ -66,7 +67,7 @@ class Handler:
         service = self._service
         service.loop.check(1)
         data = await transport.read_body(self._request, self._account, service.threads, service.stall_seconds)
-        self._disconnect_task = asyncio.create_task(self._watch_client())
+        self._watchers.append(asyncio.create_task(self._watch_client()))
         reply = await service.threads.read(lambda: self._parse(data, body_type, reply_type), len(data), self._gone)
         body = reply.body
         self._account.take(costs.bad_words(body.params))
@@ -75,11 +76,14 @@ class Handler:
         )
         reply.requests = requests = await service.threads.read(lambda: self._build(reply), len(data), self._gone)
         try:
-            self._account.take(costs.prompts(requests), reserved=costs.reserved(requests, streamed=body.stream))
+            fixed = costs.prompts(requests) + costs.prediction(requests)
+            self._account.take(fixed, reserved=costs.reserved(requests, streamed=body.stream))
             service.loop.submit(stream, requests)
         except ApiError:
             abandon(requests)
             raise
+        if body.params.search:
+            self._watchers.append(asyncio.create_task(self._watch_searches(requests, stream)))
         return reply, stream
 
     def _parse(self, data: bytearray, body_type: type[Body], reply_type: Callable[..., Reply]) -> Reply:
@@ -129,6 +133,15 @@ class Handler:
         if self._stream:
             self._stream.discard(client_gone())
 
+    async def _watch_searches(self, requests: list[EngineRequest], stream: Stream) -> None:
+        """A search gives no delta until it is over, so until then it is charged by its progress."""
+        charged, size = 0, self._service.vocabulary.size
+        while len(stream.answered) < len(requests):
+            await asyncio.sleep(_SEARCH_SECONDS)
+            held = sum(costs.search(each, size) for at, each in enumerate(requests) if at not in stream.answered)
+            self._account.grow(held - charged)
+            charged = held
+
     def _evict(self, error: ApiError) -> None:
         assert self._stream is not None
         self._stream.discard(error)
@@ -136,8 +149,8 @@ class Handler:
             connection.abort(self._request)
 
     def _end(self, error: ApiError | None) -> None:
-        if self._disconnect_task:
-            self._disconnect_task.cancel()
+        for watcher in self._watchers:
+            watcher.cancel()
         self._gone.set()
         if self._stream:
             self._stream.discard(error or client_gone())

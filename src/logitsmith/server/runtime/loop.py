@@ -10,6 +10,7 @@ from typing import Any
 from logitsmith.engine import Delta, Engine, Request
 from logitsmith.params import SamplingParams
 from logitsmith.server.openai.errors import ApiError
+from logitsmith.server.runtime import costs
 from logitsmith.server.runtime.cores import Cores
 from logitsmith.server.runtime.memory import Account
 from logitsmith.server.runtime.stream import Stream
@@ -17,14 +18,16 @@ from logitsmith.server.runtime.worker import Worker
 
 logger = logging.getLogger("logitsmith")
 
-_SMALL_CHOICES = 4
+_SMALL_PLACES = 4
 _SMALL_LOGPROBS = 20  # the most that OpenAI's API gives
+_SEARCH_SIZES = {"best_of": "samples", "beam": "width", "smc": "particles"}
 
 
 @dataclass(slots=True)
 class _Places:
     """One HTTP request's share of the queue."""
 
+    count: int  # one for each sequence, of which a search may have more than it has choices
     choices: int
     is_small: bool
     requests: Sequence[Request] = ()  # while they are in the engine
@@ -38,7 +41,7 @@ class EngineLoop:
 
     def __init__(self, engine: Engine, capacity: int) -> None:
         self.engine = engine
-        self.capacity = capacity  # in choices: running, waiting, or finished and not yet written
+        self.capacity = capacity  # in sequences: running, waiting, or finished and not yet written
         self.load = 0  # how many of those places are taken
         self.error: ApiError | None = None  # why no request is taken any more
         self.cores = Cores()
@@ -67,29 +70,28 @@ class EngineLoop:
     def stop(self) -> None:
         self._worker.stop()
 
-    def check(self, choices: int = 0, *, is_small: bool = True) -> None:
-        """Raise unless this many more choices would be taken now.
+    def check(self, places: int = 0, *, is_small: bool = True) -> None:
+        """Raise unless this many more places would be taken now.
 
         Small requests can always have a sixteenth of the capacity, on top of it if larger ones have taken it all.
         """
         if self.error:
             raise self.error.copy()
-        if choices > self.capacity:
-            message = f"n: the prompts times n must be at most {self.capacity:,}, got {choices:,}"
-            raise ApiError(400, message, "n")
-        is_assured = is_small and self._small_load + choices <= self.capacity // 16
-        if choices and self.load + choices > self.capacity and not is_assured:
+        is_assured = is_small and self._small_load + places <= self.capacity // 16
+        if places and self.load + places > self.capacity and not is_assured:
             raise ApiError(429, "the server's queue is full; try again later", code="queue_full")
 
     def reserve(self, params: SamplingParams, prompts: int, account: Account, *, streamed: bool) -> Stream:
         """Places in the queue, taken before the work of tokenising. The caller must `release` them."""
         self._event_loop = asyncio.get_running_loop()
-        choices, logprobs = prompts * params.n, max(params.logprobs or 0, params.prompt_logprobs or 0)
-        is_small = choices <= _SMALL_CHOICES and logprobs <= _SMALL_LOGPROBS and not params.return_sampling_mask
-        places = _Places(choices, is_small)
-        self.check(choices, is_small=places.is_small)
-        self._count(places, choices)
-        stream = Stream(params, choices, account, lambda: self._withdraw(places), streamed=streamed)
+        count, logprobs = prompts * costs.sequences(params), max(params.logprobs or 0, params.prompt_logprobs or 0)
+        if count > self.capacity:
+            raise _never_fits(params, count, self.capacity)
+        is_small = count <= _SMALL_PLACES and logprobs <= _SMALL_LOGPROBS and not params.return_sampling_mask
+        places = _Places(count, prompts * params.n, is_small)
+        self.check(count, is_small=is_small)
+        self._count(places, count)
+        stream = Stream(params, places.choices, account, lambda: self._withdraw(places), streamed=streamed)
         self._places[stream] = places
         return stream
 
@@ -103,7 +105,7 @@ class EngineLoop:
     def release(self, stream: Stream) -> None:
         """Free the places of a stream that has ended, once its reply is written or given up."""
         places = self._places.pop(stream)
-        self._count(places, -places.choices)
+        self._count(places, -places.count)
 
     def close(self, error: ApiError) -> None:
         """End every stream with `error`, and answer all later requests with it."""
@@ -142,3 +144,10 @@ class EngineLoop:
                     self._event_loop.call_soon_threadsafe(action, value)
 
         return schedule
+
+
+def _never_fits(params: SamplingParams, count: int, capacity: int) -> ApiError:
+    field = name = "n"
+    if params.search and costs.sequences(params) > params.n:
+        field, name = "search", f"search.{_SEARCH_SIZES[params.search.method]}"
+    return ApiError(400, f"{name}: the prompts times {name} must be at most {capacity:,}, got {count:,}", field)

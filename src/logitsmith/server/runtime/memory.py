@@ -16,7 +16,7 @@ class Account:
         self.evict = evict  # ends the request, and drops its reply at once
         self.fixed = 0  # its body and its prompts
         self.reserved = 0  # for its reply, in advance
-        self.unwritten = 0  # the part of its reply that is generated and not yet written
+        self.unwritten = 0  # what is generated and not yet written, or is held by its search
         self._memory = memory
 
     @property

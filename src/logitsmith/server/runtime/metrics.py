@@ -49,8 +49,8 @@ class _EngineCollector(Collector):
         engine = self._loop.engine
         counts = engine.counts()
         for name, description, value in (
-            ("sequences_running", "Choices in the batch.", counts.running),
-            ("sequences_waiting", "Choices that are queued, preempted or being prepared.", counts.waiting),
+            ("sequences_running", "Sequences in the batch.", counts.running),
+            ("sequences_waiting", "Sequences that are queued, preempted or being prepared.", counts.waiting),
             ("sequences_unwritten", "Finished choices whose reply is not yet written.", self._loop.unwritten),
             ("request_memory_bytes", "The memory that is counted against requests.", self._memory.used),
             ("sampler_slots", "Slots held in the sampler.", len(engine.sampler)),
@@ -60,8 +60,10 @@ class _EngineCollector(Collector):
             yield GaugeMetricFamily(f"logitsmith_{name}", description, value)
         for name, description in (
             ("prompt_tokens", "Prompt tokens taken in."),
-            ("generated_tokens", "Tokens generated."),
+            ("generated_tokens", "Tokens generated, also those that a search threw away."),
             ("preemptions", "Sequences that gave way when the KV cache was full."),
+            ("drafts", "Draft tokens offered to the model."),
+            ("accepted_drafts", "Draft tokens that were kept."),
         ):
             total = getattr(counts, name) - getattr(self._start, name)
             yield CounterMetricFamily(f"logitsmith_{name}", description, total)

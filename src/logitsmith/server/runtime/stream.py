@@ -26,6 +26,7 @@ class Stream:
         self, params: SamplingParams, choices: int, account: Account, ended: Callable[[], None], *, streamed: bool
     ) -> None:
         self.unfinished = choices
+        self.answered: set[Hashable] = set()  # the prompts that have had a delta
         self.has_ended = False
         self._account, self._ended, self._streamed = account, ended, streamed
         self._params = params
@@ -50,6 +51,7 @@ class Stream:
                 return
         if not self._wants_details:
             delta.details = [detail if detail.notes else _NO_DETAIL for detail in delta.details]
+        self.answered.add(delta.request_id)
         size = self._size(delta)
         if self._streamed or not self._joined:
             self._changed.set()
@@ -124,7 +126,7 @@ class Stream:
             choice.token_ids += delta.token_ids
             choice.details += delta.details
             choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
-            choice.telemetry_lost = delta.telemetry_lost
+            choice.telemetry_lost, choice.score = delta.telemetry_lost, delta.score
 
     def _size(self, delta: Delta) -> int:
         notes = [detail.notes for detail in delta.details if detail.notes]

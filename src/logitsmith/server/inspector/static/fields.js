@@ -129,6 +129,10 @@ function example(given, root, depth = 0) {
   const inner = (part) => example(part ?? {}, root, depth + 1);
   if (depth > DEEPEST) return "…";
   if (takesText(schema)) return '"text"';
+  if (schema.discriminator) {
+    const { propertyName, mapping } = schema.discriminator;
+    return objectSource([[propertyName, JSON.stringify(Object.keys(mapping)[0])]]);
+  }
   if (schema.type === "integer" || schema.type === "number") return schema.type === "integer" ? "42" : "1.5";
   if (schema.type === "array") return `[${inner(schema.items)}, …]`;
   return schema.additionalProperties?.type ? `{"42": ${inner(schema.additionalProperties)}}` : "{…}";

@@ -5,7 +5,7 @@ import { field, objectFields, objectSource, resolve } from "./fields.js";
 
 const PRESETS = { max_tokens: 64, temperature: 0.8, top_p: 0.95 };
 const GROUPS = {
-  engine: "length and stopping",
+  engine: "length, stopping and search",
   processors: "thinking and custom arguments",
   feedback: "mirostat, adaptive-p, early stops",
 };

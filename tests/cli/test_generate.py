@@ -22,32 +22,6 @@ from tests.engine.tiny import make_tokenizer
 LINES = [json.dumps({"id": name, "prompt": f"é\u2028{name}", "seed": 1}, ensure_ascii=False) for name in "abc"]
 
 
-@pytest.fixture
-def generate(model, capsys, tmp_path, monkeypatch):
-    """Runs the command in an empty folder, and returns its status, output and lines of diagnostics."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(*args, model=model):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main(["generate", model, "--max-tokens", "4", *args])
-        out, err = capsys.readouterr()
-        return ended.value.code, out, [line for line in err.splitlines() if "compiling" not in line.lower()]
-
-    return run
-
-
-@pytest.fixture
-def run_file(generate):
-    def run(lines, *args):
-        Path("in.jsonl").write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
-        status, _, err = generate("--input", "in.jsonl", "--output", "out.jsonl", *args)
-        return status, err
-
-    return run
-
-
 def results():
     return [json.loads(line) for line in Path("out.jsonl").read_text(encoding="utf-8").splitlines()]
 

@@ -3,12 +3,9 @@
 import sys
 from collections import deque
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
-from logitsmith.cli._options import with_req_id
+from logitsmith.cli._options import SEARCH_NOT_LOGGED, with_req_id
+from logitsmith.cli._progress import Bars
 from logitsmith.cli._request_file import BadLine, RequestLine
 from logitsmith.cli._result_file import ResultFile, result_json
 from logitsmith.cli._terminal import report, write_json
@@ -25,6 +22,7 @@ class FileRun:
         self._queue: deque[RequestLine] = deque()
         self._running: dict[Hashable, tuple[RequestLine, Request, Result]] = {}
         self._succeeded = self._failed = 0
+        self._has_warned = False
         earlier = dict(output.earlier) if output else {}
         for line in lines:
             if isinstance(line, BadLine):
@@ -54,16 +52,14 @@ class FileRun:
 
     def _run_queue(self, engine: Engine, window: int) -> None:
         shown = sys.stderr.isatty() and (self._output is not None or not sys.stdout.isatty())
-        columns = *Progress.get_default_columns(), MofNCompleteColumn()
-        bar = Progress(*columns, console=Console(stderr=True), disable=not shown, redirect_stdout=False)
-        with bar if shown else nullcontext():  # older Rich prints a blank line as a disabled bar ends
-            task = bar.add_task("Requests", total=self._total, completed=self._succeeded + self._failed)
+        with Bars(shown=shown, requests=self._total, done=self._succeeded + self._failed) as bars:
             while self._queue or self._running:
                 while self._queue and engine.counts().waiting < window:
                     self._submit(engine, self._queue.popleft())
                 for delta in engine.step():
                     self._collect(delta)
-                bar.update(task, completed=self._succeeded + self._failed)
+                bars.show_requests(self._succeeded + self._failed)
+                bars.show_searches(request for _, request, _ in self._running.values())
 
     def _submit(self, engine: Engine, line: RequestLine) -> None:
         try:
@@ -72,6 +68,9 @@ class FileRun:
         except InvalidRequest as error:
             self._fail(line.number, str(error))
         else:
+            if engine.sampler.telemetry and params.search and not self._has_warned:
+                report(SEARCH_NOT_LOGGED)
+                self._has_warned = True
             engine.submit(request)
             self._running[request.id] = line, request, empty_result(request)
 

@@ -11,7 +11,7 @@ import typer
 from logitsmith.params import SamplingParams
 
 if TYPE_CHECKING:
-    from logitsmith.engine import LLM, Engine
+    from logitsmith.engine import Engine
     from logitsmith.telemetry import Telemetry
 
 
@@ -32,6 +32,12 @@ MaxModelLen = Annotated[int | None, _engine(min=1, help="Most tokens in one prom
 KVCacheTokens = Annotated[
     int | None, _engine(min=1, help="Most tokens cached for all sequences; by default, what fits 4 GiB.")
 ]
+Speculation = Annotated[
+    bool, _engine("--speculation/--no-speculation", help="Guess the next tokens, and check them all in one pass.")
+]
+PrefixCache = Annotated[
+    bool, _engine("--prefix-cache/--no-prefix-cache", help="Reuse the tokens that earlier requests had in common.")
+]
 Processors = Annotated[
     list[str] | None,
     _engine(
@@ -50,6 +56,7 @@ ValkeyTtl = Annotated[int, _telemetry(min=1, help="Seconds for which a key outli
 TelemetryFile = Annotated[Path | None, _telemetry(help="Append each token's record to this JSON Lines file.")]
 TelemetryDeadline = Annotated[float, _telemetry(help="Most seconds that a reply waits for its records to be stored.")]
 _TELEMETRY = ("valkey_url", "valkey_prefix", "valkey_ttl", "telemetry_file", "telemetry_deadline")
+SEARCH_NOT_LOGGED = "warning: searches are not logged; `stats` gives the numbers of their outputs"
 
 
 def open_telemetry(flags: Mapping[str, Any]) -> AbstractContextManager["Telemetry | None"]:
@@ -62,9 +69,9 @@ def open_telemetry(flags: Mapping[str, Any]) -> AbstractContextManager["Telemetr
 
 
 def with_req_id(params: SamplingParams, req_id: str) -> SamplingParams:
-    """Parameters that log all their numbers under `req_id`, unless they have a `req_id` of their own."""
+    """Parameters that log all their numbers under `req_id`, unless they have one of their own or a search."""
     given = params.extra_args or {}
-    if given.get("req_id") is not None:
+    if given.get("req_id") is not None or params.search:
         return params
     return params.replace(extra_args={"normalization_constants": True, "entropy": True, **given, "req_id": req_id})
 
@@ -75,15 +82,8 @@ def sampling(name: str) -> Any:
     return typer.Option(flag, help=description, rich_help_panel="Sampling", show_default=False)
 
 
-def load_llm(model: str, **options: Any) -> "LLM":
-    _quieten_transformers()
-    from logitsmith.engine import LLM
-
-    return LLM(model, **options)
-
-
 def load_engine(model: str, **options: Any) -> "Engine":
-    """For a command that steps the engine itself. `options` are `LLM`'s."""
+    """`options` are `LLM`'s."""
     _quieten_transformers()
     from logitsmith.engine import llm
 

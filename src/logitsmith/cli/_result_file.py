@@ -111,6 +111,8 @@ def _choice(choice: Choice, params: SamplingParams) -> dict[str, Any]:
     record = {field.name: getattr(choice, field.name) for field in fields(choice) if field.name != "details"}
     if choice.telemetry_lost is None:
         del record["telemetry_lost"]
+    if not params.search:
+        del record["score"]
     if params.logprobs is not None:
         record["logprobs"] = [_logprobs(detail) for detail in choice.details]
     if params.stats:

@@ -1,8 +1,7 @@
 """`logitsmith generate`: stream completions to the terminal, or run a file of requests."""
 
 import sys
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -14,13 +13,13 @@ from logitsmith import defaults
 from logitsmith.cli import _options as options
 from logitsmith.cli._options import sampling
 from logitsmith.cli._request_file import parse_option, read_requests
-from logitsmith.cli._terminal import printable, report, write_json
+from logitsmith.cli._terminal import report
 from logitsmith.params import InvalidRequest, SamplingParams
 
 if TYPE_CHECKING:
-    from logitsmith.engine import LLM, Delta, Engine
+    from logitsmith.engine import Engine
 
-_OBJECT_FLAGS = ("confidence_stop", "repetition_detection", "after_thinking")
+_OBJECT_FLAGS = ("confidence_stop", "repetition_detection", "after_thinking", "search")
 
 
 def _object_flag(name: str) -> Any:
@@ -62,6 +61,8 @@ def command(
     confidence_stop: Annotated[str | None, _object_flag("confidence_stop")] = None,
     repetition_detection: Annotated[str | None, _object_flag("repetition_detection")] = None,
     after_thinking: Annotated[str | None, _object_flag("after_thinking")] = None,
+    search: Annotated[str | None, _object_flag("search")] = None,
+    prediction: Annotated[str | None, sampling("prediction")] = None,
     seed: Annotated[int | None, sampling("seed")] = None,
     stop: Annotated[list[str] | None, sampling("stop")] = None,
     n: Annotated[int | None, sampling("n")] = None,
@@ -77,6 +78,8 @@ def command(
     max_batch_size: options.MaxBatchSize = defaults.MAX_BATCH_SIZE,
     max_model_len: options.MaxModelLen = None,
     kv_cache_tokens: options.KVCacheTokens = None,
+    speculation: options.Speculation = True,
+    prefix_cache: options.PrefixCache = True,
     processor: options.Processors = None,
     valkey_url: options.ValkeyUrl = None,
     valkey_prefix: options.ValkeyPrefix = defaults.VALKEY_PREFIX,
@@ -91,20 +94,21 @@ def command(
     _check_mode(prompt, chat, source, output)
     if explain and (as_json or source is not None):
         raise ValueError("--explain goes with --prompt, and not with --json or --input")
+    if explain and checked.search:
+        raise ValueError("--explain shows single draws, and cannot explain a search; --stats describes its outputs")
     _check_files(input=source, output=output, telemetry_file=telemetry_file)
     sizes = {"max_batch_size": max_batch_size, "max_model_len": max_model_len, "kv_cache_tokens": kv_cache_tokens}
     settings: dict[str, Any] = {"dtype": dtype, "device": device, "backend": backend, "processors": processor or ()}
     with options.open_telemetry(context.params) as telemetry:
-        settings |= {**sizes, "telemetry": telemetry}
+        settings |= {**sizes, "speculation": speculation, "prefix_cache": prefix_cache, "telemetry": telemetry}
+        load = partial(options.load_engine, model, **settings)
         if source is not None:
-            load = partial(options.load_engine, model, **settings)
             succeeded = _run_file(source, output, fields, model, load, max_batch_size)
         else:
             prompts = [_conversation(text, system) if chat else text for text in prompt or ()]
-            each = [
-                options.with_req_id(checked, f"prompt-{i + 1}") if telemetry else checked for i in range(len(prompts))
-            ]
-            succeeded = _printer(checked, as_json, explain)(options.load_llm(model, **settings), prompts, each)
+            from logitsmith.cli._prompt_run import run_prompts
+
+            succeeded = run_prompts(load(), prompts, checked, as_json=as_json, explain=explain)
     if telemetry and telemetry.lost:
         report(f"warning: {telemetry.lost:,} telemetry records were lost")
     raise typer.Exit(0 if succeeded else 1)
@@ -135,13 +139,6 @@ def _check_files(**paths: Path | None) -> None:
             raise ValueError(f"{flag} and {other_flag} must be different files")
 
 
-def _printer(params: SamplingParams, as_json: bool, explain: bool) -> Callable[..., bool]:
-    # Plain text cannot show stats, masks or logprobs, so a request for them is printed as JSON.
-    logprobs = params.logprobs is not None or params.prompt_logprobs is not None
-    numbers = logprobs or params.stats or params.return_sampling_mask
-    return _print_explained if explain else _print_json if as_json or numbers else _print_text
-
-
 def _conversation(text: str, system: str | None) -> dict[str, Any]:
     opening = [] if system is None else [{"role": "system", "content": system}]
     return {"messages": [*opening, {"role": "user", "content": text}]}
@@ -160,53 +157,3 @@ def _run_file(
         return FileRun(lines, None).run(load, window)
     with open_results(output) as results:
         return FileRun(lines, results).run(load, window)
-
-
-def _print_explained(llm: "LLM", prompts: list[Any], each: list[SamplingParams]) -> bool:
-    from logitsmith.cli._explain import print_explained
-    from logitsmith.sampler.observers.explained import Explained
-
-    deltas = llm.stream(prompts, [Explained.of(params) for params in each])
-    return print_explained(_one_at_a_time(deltas, each[0].n), len(prompts) * each[0].n)
-
-
-def _print_json(llm: "LLM", prompts: list[Any], each: list[SamplingParams]) -> bool:
-    from logitsmith.cli._result_file import result_json
-
-    results = llm.generate(prompts, each)
-    for result, params in zip(results, each, strict=True):
-        write_json(result_json(result, params))
-    errors = [choice.error for result in results for choice in result.choices if choice.error]
-    for error in dict.fromkeys(errors):
-        report(f"error: {error}")
-    return not errors
-
-
-def _print_text(llm: "LLM", prompts: list[Any], each: list[SamplingParams]) -> bool:
-    total, finished, succeeded = len(prompts) * each[0].n, 0, True
-    opening = True
-    for delta in _one_at_a_time(llm.stream(prompts, each), each[0].n):
-        if opening and total > 1:
-            if finished:
-                print()
-            print(f"--- {finished + 1} of {total} ---")
-        opening = delta.finish_reason is not None
-        finished += opening
-        print(printable(delta.text), end="\n" if opening else "", flush=True)
-        if isinstance(delta.stop_reason, str) and delta.stop_reason not in each[0].stop:  # a processor's reason
-            report(f"stopped: {delta.stop_reason}")
-        if delta.error:
-            report(f"error: {delta.error}")
-            succeeded = False
-    return succeeded
-
-
-def _one_at_a_time(deltas: Iterable["Delta"], n: int) -> Iterator["Delta"]:
-    """The choices run together; pass on the first that is unfinished, and hold the others until their turn."""
-    waiting: defaultdict[tuple[Any, int], deque[Delta]] = defaultdict(deque)
-    turn = 0
-    for delta in deltas:
-        waiting[delta.request_id, delta.index].append(delta)
-        while ready := waiting[divmod(turn, n)]:
-            turn += ready[0].finish_reason is not None
-            yield ready.popleft()

@@ -23,7 +23,7 @@ def command(
     ] = None,
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in the API.")] = None,
     max_queue: Annotated[
-        int, typer.Option(min=0, help="Most choices that wait for the batch; more get a 429.")
+        int, typer.Option(min=0, help="Most sequences that wait for the batch; more get a 429.")
     ] = limits.MAX_QUEUE,
     request_memory_mib: Annotated[
         int, typer.Option(min=1, help="Most memory for requests' bodies and unwritten replies; more get a 429.")
@@ -39,6 +39,8 @@ def command(
     max_batch_size: options.MaxBatchSize = defaults.MAX_BATCH_SIZE,
     max_model_len: options.MaxModelLen = None,
     kv_cache_tokens: options.KVCacheTokens = None,
+    speculation: options.Speculation = True,
+    prefix_cache: options.PrefixCache = True,
     processor: options.Processors = None,
     valkey_url: options.ValkeyUrl = None,
     valkey_prefix: options.ValkeyPrefix = defaults.VALKEY_PREFIX,
@@ -52,8 +54,9 @@ def command(
         raise ValueError("--api-key: must be printable ASCII, not empty, and with no space at either end")
     with _bind(host, port) as listener, options.open_telemetry(context.params) as telemetry:
         sizes = {"max_batch_size": max_batch_size, "max_model_len": max_model_len, "kv_cache_tokens": kv_cache_tokens}
+        settings = {"dtype": dtype, "device": device, "backend": backend, "processors": processor or ()}
         engine = options.load_engine(
-            model, dtype=dtype, device=device, backend=backend, processors=processor or (), telemetry=telemetry, **sizes
+            model, speculation=speculation, prefix_cache=prefix_cache, telemetry=telemetry, **settings, **sizes
         )
         from logitsmith.server.process import Server
 

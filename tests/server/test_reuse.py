@@ -55,7 +55,9 @@ def test_a_prediction_gives_drafts_and_still_a_chunk_for_each_token(server):
     assert offered >= accepted > len(text) // 2
 
 
-@pytest.mark.parametrize("prediction", ["a", [1], {"type": "content", "content": [{"type": "text", "text": "a"}]}])
+@pytest.mark.parametrize(
+    "prediction", ["a", [10**9], {}, {"content": None}, {"type": "content", "content": [{"type": "text", "text": "a"}]}]
+)
 def test_the_api_description_has_both_fields(server, prediction):
     document = server.http.get("/openapi.json").json()
     body = {"prompt": "hi", "prediction": prediction, "cache_salt": 7, "max_tokens": 1}

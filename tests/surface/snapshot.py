@@ -64,8 +64,8 @@ def _own_fields(prefix, schema, skipped=()):
 
 
 def _type(schema):
-    if "anyOf" in schema:
-        return " | ".join(_type(each) for each in schema["anyOf"])
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        return " | ".join(map(_type, options))
     if values := schema.get("enum") or ([schema["const"]] if "const" in schema else None):
         return " | ".join(map(json.dumps, values))
     name = f"[{_type(schema['items'])}]" if "items" in schema else schema.get("type") or schema.get("$ref", "any")

@@ -9,14 +9,17 @@ from logitsmith.params import limits
 from logitsmith.params.types import TokenIds
 
 
+def predicted_text(given: Any) -> str | None:
+    """A text, or the one in OpenAI's predicted output: an object around a text, or around a list of text parts."""
+    content = given.get("content") if isinstance(given, Mapping) else given
+    if content is not given and isinstance(content, list) and all(map(_is_text_part, content)):
+        return "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else None
+
+
 def _text_or_tokens(given: Any, validate: Callable[[Any], Any]) -> Any:
-    """OpenAI's predicted output is an object around a text, or around a list of text parts."""
-    if isinstance(given, Mapping):
-        given = given.get("content")
-        if isinstance(given, list) and all(map(_is_text_part, given)):
-            given = "".join(part["text"] for part in given)
-    if isinstance(given, str):
-        return given  # whatever it holds: a prediction is only a source of drafts
+    if (text := predicted_text(given)) is not None:
+        return text  # whatever it holds: a prediction is only a source of drafts
     try:
         return validate(given)
     except ValidationError:

@@ -260,18 +260,15 @@ class SamplingParams(pydantic.BaseModel):
 
 
 def sequence_count(params: SamplingParams) -> int:
-    """How many sequences a request keeps at once: its choices, or those that its search picks them from."""
-    match params.search:
-        case BestOf(samples=count) | Beam(width=count) | Smc(particles=count):
-            return count
-    return params.n
+    """How many outputs a request has at once: its choices, or if they are more, those that its search picks from."""
+    return max(params.n, params.search.sequences if params.search else 0)
 
 
 def _check_search(params: SamplingParams) -> None:
-    search, count = params.search, sequence_count(params)
-    if isinstance(search, BestOf | Beam) and params.n > count:
-        raise refusal("n", params.n, f"must be at most the {count} sequences of the search")
-    if (params.max_tokens or 0) * max(count, params.n) > limits.MAX_SEARCH_TOKENS:
+    search = params.search
+    if isinstance(search, BestOf | Beam) and params.n > search.sequences:
+        raise refusal("n", params.n, f"must be at most the {search.sequences} sequences of the search")
+    if (params.max_tokens or 0) * sequence_count(params) > limits.MAX_SEARCH_TOKENS:
         allowed = f"times the search's sequences must be at most {limits.MAX_SEARCH_TOKENS:,}"
         raise refusal("max_tokens", params.max_tokens, allowed)
     if (req_id := (params.extra_args or {}).get("req_id")) is not None:

@@ -24,6 +24,10 @@ class BestOf(Control):
         "logprob", description="What is averaged over an output's tokens. The highest wins, but for entropy the lowest."
     )
 
+    @property
+    def sequences(self) -> int:
+        return self.samples
+
 
 class Beam(Control):
     """Beam search, as in transformers."""
@@ -34,6 +38,10 @@ class Beam(Control):
         1.0, description="An output's logprob is divided by its length to this power."
     )
 
+    @property
+    def sequences(self) -> int:
+        return self.width
+
 
 class Smc(Control):
     """Sequential Monte Carlo for p(output)^alpha."""
@@ -42,6 +50,10 @@ class Smc(Control):
     particles: _Sequences = Field(16, description="How many outputs grow side by side.")
     alpha: _Alpha = Field(1.0, description="The power of the model's probability.")
     block: _Block = Field(16, description="Tokens between one chance to resample and the next.")
+
+    @property
+    def sequences(self) -> int:
+        return self.particles
 
 
 class Mh(Control):
@@ -53,6 +65,10 @@ class Mh(Control):
     moves: Annotated[int, Field(ge=0, le=limits.MAX_SEARCH_MOVES), NUMERIC] = Field(
         4, description="How often, after each block, an end of the output is drawn again."
     )
+
+    @property
+    def sequences(self) -> int:
+        return 1
 
 
 _METHODS: dict[str, type[Control]] = {"best_of": BestOf, "beam": Beam, "smc": Smc, "mh": Mh}

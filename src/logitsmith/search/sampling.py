@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from logitsmith.contracts import TokenDetail
+from logitsmith.contracts.detail import packed_top, peek_top
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.sampler import Sampler, Snapshot
 from logitsmith.search.paths import Token
@@ -50,7 +51,8 @@ def with_details(sampler: Sampler, logits: torch.Tensor, tokens: list[Token], pa
     log_z = float(logits.logsumexp(0))
     shared: dict[str, Any] = {}
     if params.logprobs is not None:
-        shared["top"] = sampler.score(logits[None].float(), [0], logprobs=params.logprobs)[0].top
+        top = peek_top(sampler.score(logits[None].float(), [0], logprobs=params.logprobs)[0])
+        shared["top"] = packed_top(list(top), list(top.values()))
     if params.stats:
         entropy = float(torch.special.entr(logits.softmax(0)).sum())
         log_z_temperature = float((logits / (params.temperature or 1)).logsumexp(0))

@@ -30,7 +30,7 @@ def proposal(params: SamplingParams) -> SamplingParams:
 def longest_output(params: SamplingParams, room: int) -> int:
     """The request's `max_tokens`, within the `room` that the context leaves and the limit on a search's tokens."""
     if params.search:
-        room = min(room, limits.MAX_SEARCH_TOKENS // max(sequence_count(params), params.n))
+        room = min(room, limits.MAX_SEARCH_TOKENS // sequence_count(params))
     return room if params.max_tokens is None else min(params.max_tokens, room)
 
 

@@ -15,8 +15,6 @@ _REFERENCE = "#/components/schemas/{model}"
 _BODIES = (CompletionRequest, ChatRequest)
 _NULLABLE_TEXT = {"type": ["string", "null"]}
 _ERROR = {"message": {"type": "string"}, "type": {"type": "string"}, "param": _NULLABLE_TEXT, "code": _NULLABLE_TEXT}
-_TEXT_PART = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
-_PREDICTED = {"anyOf": [{"type": "string"}, {"type": "array", "items": _TEXT_PART}]}
 
 
 def operation(body: type[Body]) -> Schema:
@@ -42,7 +40,7 @@ def _schemas() -> dict[str, Schema]:
     models: list[Any] = [(model, "validation") for model in (SamplingParams, *_BODIES)]
     schemas: dict[str, Schema] = models_json_schema(models, ref_template=_REFERENCE)[1]["$defs"]
     sampling = schemas.pop(SamplingParams.__name__)["properties"]
-    sampling["prediction"]["anyOf"].insert(0, _object({"type": {"const": "content"}, "content": _PREDICTED}))
+    del sampling["prediction"]["anyOf"]  # any value passes
     languages = schemas[StructuredOutputs.__name__]["properties"]
     aliased = sampling | {f"structured_outputs.{name}": schema for name, schema in languages.items()}
     for body in _BODIES:

@@ -9,6 +9,7 @@ from pydantic import Field, SkipValidation
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.bulk import JsonObject, field_keys, limit_unknown_keys
 from logitsmith.params.errors import from_validation_error, refusal
+from logitsmith.params.prediction import predicted_text
 from logitsmith.server.openai.messages import Message, plain_messages
 from logitsmith.server.openai.unsupported import without_unsupported
 
@@ -153,6 +154,8 @@ class Body(_Strict):
             self._merge(fields, *alias)
         if fields.get("thinking_token_budget") == -1:  # vLLM's "no limit"
             del fields["thinking_token_budget"]
+        # Clients may send a prediction of any shape, since it cannot change the answer. Only its text is of use.
+        fields["prediction"] = predicted_text(fields.get("prediction"))
         # A call with a million keywords would hold the GIL for a second.
         params = SamplingParams(**limit_unknown_keys(fields, field_keys(SamplingParams)))
         if self.best_of > params.n:

@@ -10,10 +10,10 @@ from logitsmith.engine.results import abandon
 from logitsmith.params import InvalidRequest, limits
 from logitsmith.params.bulk import holds_more_items
 from logitsmith.params.errors import refusal
+from logitsmith.params.sampling import sequence_count
 from logitsmith.params.turns import give_way, to_json
 from logitsmith.sampler.observers.explained import Explained
 from logitsmith.server.openai.protocol import Body, CompletionRequest
-from logitsmith.server.runtime import costs
 
 _SORTED_ITEMS = 2**12  # of a `cache_salt`; sorting more keys would hold the GIL for long
 
@@ -82,7 +82,7 @@ def _check_reply_size(requests: list[Request]) -> None:
     params = requests[0].params
     generated = sum(request.max_tokens for request in requests) * (params.logprobs or 0)
     scored = sum(len(request.prompt_ids) for request in requests) * (params.prompt_logprobs or 0)
-    if (entries := costs.sequences(params) * generated + params.n * scored) > limits.MAX_REPLY_LOGPROBS:
+    if (entries := sequence_count(params) * generated + params.n * scored) > limits.MAX_REPLY_LOGPROBS:
         field = "logprobs" if params.logprobs else "prompt_logprobs"
         owners = "the search's sequences" if params.search else "all choices"
         allowed = f"times the tokens of {owners} must be at most {limits.MAX_REPLY_LOGPROBS:,} (set max_tokens)"

@@ -24,7 +24,6 @@ _OBJECTS = {",": 96, ":": 64, "[": 192, "{": 192}
 _SHORT_PIECE = 1024
 _LOOKUP_TOKEN = 4  # each choice searches a copy of the prediction for drafts
 _BEAM_CANDIDATES = 8  # the most next tokens that a beam keeps in one step, for each beam of its search
-_UNPACKED_LOGPROB = 112  # a beam's top logprobs are a dict
 
 
 def parsed(piece: bytes) -> int:
@@ -40,11 +39,6 @@ def parsed(piece: bytes) -> int:
 def bad_words(params: SamplingParams) -> int:
     """Each word has up to three spellings, each of up to one token for a byte."""
     return sum(512 + 16 * len(word.encode(errors="replace")) for word in params.bad_words)
-
-
-def sequences(params: SamplingParams) -> int:
-    """How many outputs one prompt has at once: its choices, or if they are more, those of its search."""
-    return max(sequence_count(params), params.n)
 
 
 def prompts(requests: Sequence[Request]) -> int:
@@ -81,7 +75,7 @@ def mask_ids(delta: Delta) -> int:
 
 def token(params: SamplingParams, *, streamed: bool) -> int:
     """One generated token, until it is written. Its notes and its sampling mask come on top."""
-    detail = DETAIL + _top_logprobs(params) if wants_details(params) else 0
+    detail = DETAIL + LOGPROB_BYTES * (params.logprobs or 0) if wants_details(params) else 0
     return detail + (STREAMED_TOKEN if streamed else JOINED_TOKEN)
 
 
@@ -92,7 +86,7 @@ def reserved(requests: Sequence[Request], *, streamed: bool) -> int:
     """
     params = requests[0].params
     length = sum(request.max_tokens for request in requests)
-    if params.max_tokens is None or sequences(params) * length * (params.logprobs or 0) < RESERVED_LOGPROBS:
+    if params.max_tokens is None or sequence_count(params) * length * (params.logprobs or 0) < RESERVED_LOGPROBS:
         return 0
     searched = _paths(params) * _searched_token(params) if params.search else 0
     return length * max(params.n * token(params, streamed=streamed), searched)
@@ -103,12 +97,8 @@ def _paths(params: SamplingParams) -> int:
     return sequence_count(params) * (2 if isinstance(params.search, Mh) else 1)
 
 
-def _top_logprobs(params: SamplingParams) -> int:
-    return (params.logprobs or 0) * (_UNPACKED_LOGPROB if isinstance(params.search, Beam) else LOGPROB_BYTES)
-
-
 def _searched_token(params: SamplingParams) -> int:
-    return SEARCHED_TOKEN + (DETAIL + _top_logprobs(params) if wants_details(params) else 0)
+    return SEARCHED_TOKEN + (DETAIL + LOGPROB_BYTES * (params.logprobs or 0) if wants_details(params) else 0)
 
 
 def _widest_mask(params: SamplingParams, vocabulary_size: int) -> int:

@@ -9,8 +9,8 @@ from typing import Any
 
 from logitsmith.engine import Delta, Engine, Request
 from logitsmith.params import SamplingParams
+from logitsmith.params.sampling import sequence_count
 from logitsmith.server.openai.errors import ApiError
-from logitsmith.server.runtime import costs
 from logitsmith.server.runtime.cores import Cores
 from logitsmith.server.runtime.memory import Account
 from logitsmith.server.runtime.stream import Stream
@@ -84,7 +84,7 @@ class EngineLoop:
     def reserve(self, params: SamplingParams, prompts: int, account: Account, *, streamed: bool) -> Stream:
         """Places in the queue, taken before the work of tokenising. The caller must `release` them."""
         self._event_loop = asyncio.get_running_loop()
-        count, logprobs = prompts * costs.sequences(params), max(params.logprobs or 0, params.prompt_logprobs or 0)
+        count, logprobs = prompts * sequence_count(params), max(params.logprobs or 0, params.prompt_logprobs or 0)
         if count > self.capacity:
             raise _never_fits(params, count, self.capacity)
         is_small = count <= _SMALL_PLACES and logprobs <= _SMALL_LOGPROBS and not params.return_sampling_mask
@@ -148,6 +148,6 @@ class EngineLoop:
 
 def _never_fits(params: SamplingParams, count: int, capacity: int) -> ApiError:
     field = name = "n"
-    if params.search and costs.sequences(params) > params.n:
+    if params.search and sequence_count(params) > params.n:
         field, name = "search", f"search.{_SEARCH_SIZES[params.search.method]}"
     return ApiError(400, f"{name}: the prompts times {name} must be at most {capacity:,}, got {count:,}", field)

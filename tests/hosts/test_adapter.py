@@ -93,6 +93,9 @@ def test_an_argmax_invariant_batch_processor_runs_though_nothing_else_shapes_the
 def test_misuse_is_named(inputs):
     with pytest.raises(InvalidRequest, match="max_tokens: is left to generate"):
         adapt(SamplingParams(max_tokens=3), inputs)
+    with pytest.raises(InvalidRequest, match="search: cannot run in generate"):
+        LogitsAdapter(SamplingParams(search={"method": "beam"}), inputs.input_ids)
+    LogitsAdapter(SamplingParams(prediction="a"), inputs.input_ids)  # it changes no result
     with pytest.raises(ValueError, match="made for other input_ids"):
         adapt(CHECKED, inputs)(inputs["input_ids"].flip(0), torch.zeros(3, VOCAB))
     failing = adapt(SamplingParams(processors={"fail_at": {"position": 0}}), inputs, eos_token_ids=[])

@@ -173,6 +173,7 @@ def test_an_encoder_decoder_model():
         (GREEDY, {"num_beams": 2}, "use LogitsAdapter"),
         (GREEDY.replace(stop="x"), {}, "stop: needs generate(tokenizer=...)"),
         (GREEDY.replace(prompt_logprobs=1), {}, "prompt_logprobs"),
+        (GREEDY.replace(search={"method": "beam"}), {}, "search: cannot run in generate()"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(run, params, options, message):

@@ -22,7 +22,8 @@ from logitsmith.sampler import Sampler
 
 logger = logging.getLogger("logitsmith")
 
-_LEFT_TO_GENERATE = in_stages("engine", "observe") - {"stop_token_ids", "ignore_eos", "strip_prefix_space"}
+_ACCEPTED = {"stop_token_ids", "ignore_eos", "strip_prefix_space", "prediction"}  # a prediction changes no result
+_LEFT_TO_GENERATE = in_stages("engine", "observe") - _ACCEPTED
 # The score of EOS in a row that has failed: the only one left to sample, yet a beam that takes it loses to any other.
 _FAILED_SCORE = -1e9
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from logitsmith.params import SamplingParams
-from logitsmith.params.errors import brief
+from logitsmith.params.errors import brief, refusal
 
 
 def unpadded(input_ids: torch.Tensor, attention_mask: torch.Tensor | None) -> list[list[int]]:
@@ -22,6 +22,8 @@ def for_each_prompt(sampling_params: Any, prompts: int) -> list[SamplingParams]:
         raise TypeError(f"sampling_params must be logitsmith's SamplingParams or a list of them, got {brief(given)}")
     if len(given) != prompts:
         raise ValueError(f"got {prompts} prompts but {len(given)} sampling_params")
+    if search := next((params.search for params in given if params.search), None):
+        raise refusal("search", search.method, "cannot run in generate(): use logitsmith.LLM or hosts.vllm.search")
     return list(given)
 
 

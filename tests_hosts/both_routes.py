@@ -3,7 +3,8 @@
 import pytest
 from vllm.exceptions import VLLMValidationError
 
-from logitsmith import LLM
+from logitsmith import LLM, SamplingParams
+from logitsmith.hosts.vllm import search
 from tests.hosts.parts import EOS, byte_tokenizer, obeys_checksum
 from tests.hosts.request_table import (
     REFUSED_IN_VLLM,
@@ -22,6 +23,19 @@ CHECKED = GREEDY | {"extra_args": {"checksum": True}}
 
 
 class BothRoutes:
+    def test_a_search_survives_chunking_and_preemption(self, engine):
+        """A greedy search has one output, so any record or token that a continuation loses will show."""
+        shared = GREEDY | {"max_tokens": 7, "frequency_penalty": 1, "repetition_penalty": 1.2}
+        fields = [shared | {"processors": {name: {}}} for name in ("doubt", "checksum", "doubt")]
+        methods = [{"method": "smc", "particles": 1, "block": 6}] * 2 + [{"method": "mh", "block": 7, "moves": 1}]
+        params = [SamplingParams(**each, search=method, seed=1) for each, method in zip(fields, methods, strict=True)]
+        with engine.preempting():
+            results = search(engine.llm, PROMPTS[1:], params)
+        for prompt, each, result in zip(PROMPTS[1:], fields, results, strict=True):
+            (choice,) = result.choices
+            assert choice.token_ids == expected.tokens(prompt, each)
+            assert choice.score == pytest.approx(expected.log_p(prompt, choice.token_ids), abs=1e-3)
+
     def test_greedy_tokens_survive_chunking_and_preemption(self, engine):
         fields = [
             CHECKED,

@@ -27,6 +27,10 @@ def logits(prompt, output):
     return _MODEL(torch.tensor([[*prompt, *output]])).logits[0, len(prompt) - 1 : -1]
 
 
+def log_p(prompt, output):
+    return float(logits(prompt, output).log_softmax(1)[range(len(output)), output].sum())
+
+
 def tokens(prompt, fields):
     sampler, output = _sampler(fields, prompt), []
     while len(output) < fields.get("max_tokens", 10) and EOS not in output:

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from logitsmith import SamplingParams
+from logitsmith.hosts.vllm import search
 from logitsmith.telemetry import read_jsonl
 from tests.hosts.parts import obeys_checksum
 from tests_hosts import engines, expected
@@ -17,6 +19,8 @@ def test_ranks_agree_on_unseeded_draws_and_one_writes(tiny, tmp_path, route):
     with engines.running(tiny, route, settings, tensor_parallel_size=2) as engine, engine.preempting():
         outputs = engine.tokens(PROMPTS, *fields)
         traces = sorted(read_jsonl(settings["telemetry_file"]), key=lambda trace: trace.req_id)
+        (found,) = search(engine.llm, [1], SamplingParams(search={"method": "mh", "moves": 1}, max_tokens=4))[0].choices
+    assert found.score == pytest.approx(expected.log_p([1], found.token_ids), abs=1e-3)
     assert all(map(obeys_checksum, PROMPTS, outputs))
     for prompt, output, trace in zip(PROMPTS, outputs, traces, strict=True):
         entropy = torch.special.entr(expected.logits(prompt, output).softmax(1)).sum(1)

@@ -1,4 +1,4 @@
-"""logitsmith inside vLLM. Nothing here takes effect until vLLM is given one of these names."""
+"""logitsmith inside vLLM. Nothing here takes effect until vLLM is given one of the two classes."""
 
 import importlib
 import importlib.util
@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from logitsmith.hosts.vllm.plugin.processors import Processors
+    from logitsmith.hosts.vllm.searching.caller import search
     from logitsmith.hosts.vllm.worker.worker import Worker
 
-__all__ = ["Processors", "Worker"]
-_HOMES = {"Processors": "plugin.processors", "Worker": "worker.worker"}
+__all__ = ["Processors", "Worker", "search"]
+_HOMES = {"Processors": "plugin.processors", "Worker": "worker.worker", "search": "searching.caller"}
 
 
 def __getattr__(name: str) -> Any:

@@ -79,3 +79,18 @@ def obstacle_to_worker(vllm_config: Any) -> str | None:
         "--logits-processors names other classes": not all(map(is_ours, model.logits_processors or ())),
     }
     return next((reason for reason, found in obstacles.items() if found), None)
+
+
+def obstacle_to_search(vllm_config: Any) -> str | None:
+    """Why `search` cannot use this engine. It needs one row for each token, which every rank must see."""
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    if not any(map(is_ours, model.logits_processors or ())):
+        return 'a search needs vllm.LLM(..., logits_processors=["logitsmith.hosts.vllm:Processors"])'
+    obstacles = {
+        "speculative decoding": vllm_config.speculative_config,
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "data parallelism": parallel.data_parallel_size > 1,
+        "batch-sharded sampling": _shards_sampling(vllm_config),
+        "skip_tokenizer_init": model.skip_tokenizer_init,
+    }
+    return next((f"a search cannot run with {name}" for name, found in obstacles.items() if found), None)

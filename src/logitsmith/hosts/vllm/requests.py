@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from logitsmith.hosts.common.preemption import Saved
-from logitsmith.hosts.vllm.shared import SharedSampler, logger
-from logitsmith.params import InvalidRequest, SamplingParams
+from logitsmith.hosts.vllm.searching.messages import ticket_of
+from logitsmith.hosts.vllm.shared import SharedSampler, describe, logger
+from logitsmith.params import SamplingParams
 from logitsmith.text.stops import StopChecker
 
 
@@ -26,9 +27,11 @@ class VllmRequest:
         self._stops: StopChecker | None = None
         self.digest = b""  # needed only where vLLM does not say which request has come back
         self.params = SamplingParams()
-        with self._failing_on_error():
-            self.params = translate(vllm_params)
-            self._sampler.prepare(self.params)
+        self.ticket = ticket_of(vllm_params)  # of a search's job, which then draws its tokens and holds its state
+        if self.ticket is None:
+            with self._failing_on_error():
+                self.params = translate(vllm_params)
+                self._sampler.prepare(self.params)
         self.req_id = (self.params.extra_args or {}).get("req_id")  # not None if the request is logged
 
     def admit(self, prompt: list[int], output: list[int], saved: Saved | None) -> None:
@@ -87,11 +90,3 @@ class VllmRequest:
             yield
         except Exception as error:
             self.fail(describe(error))
-
-
-def describe(error: Exception) -> str:
-    """The cause to report. Anything but a refusal is a fault of ours, whose traceback goes to the log."""
-    if isinstance(error, InvalidRequest):
-        return str(error)
-    logger.error("logitsmith has met a fault", exc_info=error)
-    return f"{type(error).__name__}: {error}"

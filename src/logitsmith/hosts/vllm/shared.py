@@ -10,8 +10,11 @@ import torch
 from logitsmith.contracts import Vocabulary
 from logitsmith.hosts.common.preemption import RemovedRequests
 from logitsmith.hosts.vllm import config
+from logitsmith.hosts.vllm.searching import messages
+from logitsmith.hosts.vllm.searching.jobs import SearchJobs
 from logitsmith.hosts.vllm.translate import Translator
-from logitsmith.hosts.vllm.v1_plug_ins import as_batch_processor
+from logitsmith.hosts.vllm.v1_plug_ins import as_batch_processor, optional_module
+from logitsmith.params import InvalidRequest
 from logitsmith.sampler import Sampler
 
 logger = logging.getLogger("vllm.logitsmith")  # under vLLM's own, to share its handlers and level
@@ -50,6 +53,11 @@ class SharedSampler:
         )
         self.sampler.warm_up(torch.float32)
         self.stop_vocabulary = _for_stop_rules(self.sampler.vocabulary)
+        self.search_jobs = SearchJobs(self.sampler, describe)
+        # `LLM.collective_rpc` calls a worker's method by name. Sending it a function would take vLLM's insecure
+        # serialisation, and an extension class would take one more option at start-up.
+        if workers := optional_module("vllm.v1.worker.worker_base"):
+            setattr(workers.WorkerBase, messages.METHOD, _answer_search)
         self._log_settings(settings)
 
     def _log_settings(self, settings: config.VllmSettings) -> None:
@@ -61,6 +69,18 @@ class SharedSampler:
         logger.info(
             "logitsmith has the processors %s, and %s telemetry sink", names, "a" if settings.has_sink else "no"
         )
+
+
+def describe(error: Exception) -> str:
+    """The cause to report. Anything but a refusal is a fault of ours, whose traceback goes to the log."""
+    if isinstance(error, InvalidRequest):
+        return str(error)
+    logger.error("logitsmith has met a fault", exc_info=error)
+    return f"{type(error).__name__}: {error}"
+
+
+def _answer_search(worker: Any, message: bytes) -> bytes:
+    return SharedSampler.of(worker.vllm_config, worker.device).search_jobs.answer(message)
 
 
 def _for_stop_rules(vocabulary: Vocabulary) -> Vocabulary:

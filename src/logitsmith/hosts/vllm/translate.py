@@ -6,6 +6,7 @@ from logitsmith.batch import alias_vllm
 from logitsmith.contracts.processor import overrides
 from logitsmith.hosts.common.handover import PENALTIES
 from logitsmith.hosts.vllm import config, v1_plug_ins
+from logitsmith.hosts.vllm.searching.messages import ticket_of
 from logitsmith.params import InvalidRequest, SamplingParams, limits
 from logitsmith.params.errors import one_line, refusal
 from logitsmith.params.hosted import HostedParams
@@ -27,6 +28,8 @@ _UNAVAILABLE = {
     "logprobs_mode": "is set for the whole engine in vLLM, with --logprobs-mode",
     "structured_outputs_after_thinking": "is set for the whole engine in vLLM, with --reasoning-parser",
     "strip_prefix_space": "cannot change the text that vLLM returns",
+    "search": "takes many vLLM requests, so call logitsmith.hosts.vllm.search with a vllm.LLM",
+    "prediction": "works only in logitsmith's own engine: vLLM has no drafts for one request",
     "stats": "cannot be returned through vLLM",
     "return_sampling_mask": "cannot be returned through vLLM",
 }
@@ -57,7 +60,7 @@ class Translator:
         self._for_everyone = self.sees_batches or any(each.always for each in self.registry.by_name.values())
 
     def is_used_by(self, vllm_params: Any) -> bool:
-        return self.changes_tokens(vllm_params) or self._asks_for_a_log(vllm_params)
+        return self.changes_tokens(vllm_params) or self._asks_for_a_log(vllm_params) or bool(ticket_of(vllm_params))
 
     def changes_tokens(self, vllm_params: Any) -> bool:
         """Whether a processor or field of ours acts on the request, as opposed to its only being logged."""

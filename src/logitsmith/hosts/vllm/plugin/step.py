@@ -8,9 +8,10 @@ import torch
 
 from logitsmith.hosts.common.handover import Handover, choose_handover, hand_over
 from logitsmith.hosts.common.preemption import Saved, request_digest
-from logitsmith.hosts.common.rows import force_tokens, select_rows, without_placeholders
-from logitsmith.hosts.vllm.requests import VllmRequest, describe
-from logitsmith.hosts.vllm.shared import SharedSampler
+from logitsmith.hosts.common.rows import force_tokens, select_rows, to_device, without_placeholders
+from logitsmith.hosts.vllm.requests import VllmRequest
+from logitsmith.hosts.vllm.searching.jobs import JobRow
+from logitsmith.hosts.vllm.shared import SharedSampler, describe
 
 
 class PluginRequest(VllmRequest):
@@ -21,18 +22,22 @@ class PluginRequest(VllmRequest):
         super().__init__(step.shared, vllm_params, lambda given: translator.for_processors(given, step.host_fields))
         self._open_requests, self.prompt = step.requests, prompt
         self.output = output  # vLLM's list, which may grow, shrink or end in placeholders
-        self.handover: Handover | None = None  # None if the request is only logged
-        if not self.error and translator.changes_tokens(vllm_params):
+        self.handover: Handover | None = None  # None if the request is only logged, or is a search's job
+        if not self.error and self.ticket is None and translator.changes_tokens(vllm_params):
             self.handover = choose_handover(self._sampler, self.params, step.host_fields)
         self.synced_length = 0
         # Why the last call forced it to EOS. vLLM throws some rows away, as in a chunked prefill, so it may yet go on.
         self.provisional_error: str | None = None
 
+    def known_output(self) -> list[int]:
+        """vLLM's output, without the placeholders of async scheduling."""
+        if self.output and self.output[-1] < 0:
+            return list(itertools.takewhile(lambda token: token >= 0, self.output))
+        return self.output
+
     def sync_with_vllm(self) -> bool:
         """Bring the sampler to vLLM's output. False if the request has stopped or failed."""
-        output = self.output
-        if output and output[-1] < 0:
-            output = list(itertools.takewhile(lambda token: token >= 0, output))
+        output = self.known_output()
         if self.provisional_error and len(output) > self.synced_length:  # vLLM kept our EOS, but ignores it
             self.error = self.provisional_error
         if self.error or self.has_stopped(output):
@@ -96,12 +101,17 @@ class PluginStep:
 
     def apply(self, logits: torch.Tensor, batch: list[RequestRows]) -> None:
         """Change the requests' rows in place. It never raises, since that would end the engine."""
-        running = []
+        running, jobs = [], []
         for each in batch:
-            if each.request.sync_with_vllm():
+            if each.request.ticket is not None:
+                jobs.append(JobRow(each.first, each.request.ticket, len(each.request.known_output())))
+            elif each.request.sync_with_vllm():
                 running.append(each)
             else:
                 force_tokens(logits, each.rows, each.request.eos)
+        if jobs:
+            tokens = to_device(self.shared.search_jobs.choose(logits, jobs), logits)
+            force_tokens(logits, [job.row for job in jobs], tokens)
         if logged := [each for each in running if each.request.req_id is not None]:
             self._log(logits, logged)
         for handover in Handover:

@@ -8,8 +8,9 @@ import torch
 
 from logitsmith.hosts.common.preemption import Saved
 from logitsmith.hosts.common.rows import select_rows, to_device, without_placeholders
-from logitsmith.hosts.vllm.requests import VllmRequest, describe
-from logitsmith.hosts.vllm.shared import SharedSampler
+from logitsmith.hosts.vllm.requests import VllmRequest
+from logitsmith.hosts.vllm.searching.jobs import JobRow
+from logitsmith.hosts.vllm.shared import SharedSampler, describe
 from logitsmith.hosts.vllm.translate import drawn_by_vllm, scored_by_vllm
 from logitsmith.sampler import Step
 from logitsmith.text.stops import special_stops
@@ -34,7 +35,7 @@ class WorkerRequest(VllmRequest):
     def sync_with_vllm(self, prompt: Sequence[int], output: list[int]) -> None:
         """Admit the request, or follow an output whose length is not the one that our draws gave it."""
         self.length = len(output)
-        if self.error or self.vllm_draws:
+        if self.error or self.vllm_draws or self.ticket is not None:
             return
         if self in self._sampler:
             # Under async scheduling vLLM's list holds placeholders for the tokens that we drew.
@@ -78,13 +79,16 @@ class WorkerStep:
         """A token for each row. A row with no request is part-way through its prefill, and its token is never used."""
         self._check_errors()
         ours = {row: request for row, request in enumerate(requests) if request and not request.vllm_draws}
-        running = {row: request for row, request in ours.items() if not (request.error or request.is_stopped)}
+        jobs = {row: JobRow(row, each.ticket, each.length or 0) for row, each in ours.items() if each.ticket}
+        running = {row: each for row, each in ours.items() if not (each.error or each.is_stopped or row in jobs)}
         step = self._step(logits, running) if running else None
         for request in ours.values():
             request.length = (request.length or 0) + 1
         tokens = logits.new_full((len(logits),), -1, dtype=torch.int64) if step is None else step.token_ids
         if step is not None and len(running) < len(logits):
             tokens = tokens.new_full((len(logits),), -1).index_copy_(0, to_device(list(running), logits), tokens)
+        if jobs:
+            tokens[list(jobs)] = to_device(self._shared.search_jobs.choose(logits, list(jobs.values())), logits)
         if not tokens.is_cpu or tokens.min() < 0:
             endings = to_device([request.eos if request else 0 for request in requests], logits)
             tokens, self._unchecked = torch.where(tokens < 0, endings, tokens), step

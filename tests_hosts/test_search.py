@@ -71,11 +71,14 @@ def test_beams_are_those_of_transformers(llm):
     wanted = parts.tiny_model().generate(
         torch.tensor([PROMPT]), **options, return_dict_in_generate=True, output_scores=True
     )
-    params = SamplingParams(search=BEAM | {"width": 3}, n=2, max_tokens=3, no_repeat_ngram_size=1, logprobs=1)
+    params = SamplingParams(
+        search=BEAM | {"width": 3}, n=2, max_tokens=3, no_repeat_ngram_size=1, logprobs=1, stats=True
+    )
     choices = search(llm, PROMPT, params)[0].choices
     assert [choice.token_ids for choice in choices] == wanted.sequences[:, len(PROMPT) :].tolist()
     assert [choice.score for choice in choices] == pytest.approx(wanted.sequences_scores.tolist(), abs=1e-3)
     assert sum(each.logprob for each in choices[0].details) / 3 == pytest.approx(choices[0].score, abs=1e-3)
+    assert all(each.logprob == pytest.approx(each.logit - each.log_z) for each in choices[0].details)
 
 
 def test_continuations_come_from_the_prefix_cache(llm):
@@ -192,15 +195,15 @@ def test_every_form_of_prompt(llm):
         ("a", {"search": None}, "search: must be set"),
         ("a", {"max_tokens": 0}, "max_tokens: must be at least 1"),
         ("a", {"prompt_logprobs": 1}, "prompt_logprobs: is not available"),
-        ("a", {"search": BEAM, "stats": True}, "stats: is not available"),
         ("a", {"search": BEAM, "mirostat": 2}, "beam search draws no token"),
         ("a", {"processors": {"absent": {}}}, "must name one of"),
         ("a", {"allowed_token_ids": [10**6]}, "allowed_token_ids"),
         (["a", ""], {}, r"must not be empty \(in request 1\)"),
         ([1] * 96, {}, "leave no room"),
         ([1, -1], {}, "token ids must be integers"),
-        ({"prompt": "a", "multi_modal_data": {}}, {}, "whose one key is"),
-        ({"messages": [{"role": "user", "content": "a"}]}, {}, "chat template refused"),
+        ({"prompt": "a", "multi_modal_data": {}}, {}, "keys must be among"),
+        ({"prompt": "a", "output_ids": [1]}, {}, "cannot take"),
+        ({"messages": [{"role": "user", "content": "a"}]}, {}, "no chat template"),
     ],
 )
 def test_bad_input_is_refused(llm, prompts, fields, message):

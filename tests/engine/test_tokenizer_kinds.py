@@ -3,7 +3,7 @@
 import pytest
 
 from logitsmith import LLM, InvalidRequest, SamplingParams, Vocabulary
-from logitsmith.engine.prompts import PromptEncoder
+from logitsmith.text.prompts import PromptEncoder
 from tests import tokenizer_kinds as kinds
 from tests.engine.tiny import Script, make_tokenizer
 

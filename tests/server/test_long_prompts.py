@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 
 from logitsmith.contracts import Vocabulary
-from logitsmith.engine import prompts
 from logitsmith.params import InvalidRequest
 from logitsmith.params.turns import on_borrow, on_give_way
 from logitsmith.server.openai.errors import ApiError
 from logitsmith.server.runtime.memory import Memory
+from logitsmith.text import prompts
 from tests.engine.tiny import TURN, VOCAB, make_tokenizer
 
 LIMIT, PIECE = 1000, 100

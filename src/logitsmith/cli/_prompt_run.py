@@ -1,5 +1,6 @@
 """Running `--prompt`: the prompts are one batch, and their choices are printed in turn."""
 
+import dataclasses
 import sys
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator
@@ -12,8 +13,8 @@ from logitsmith.cli._progress import Bars
 from logitsmith.cli._result_file import result_json
 from logitsmith.cli._terminal import printable, report, write_json
 from logitsmith.engine import Delta, Engine, Request
-from logitsmith.engine.results import abandon, add_delta, empty_result
-from logitsmith.params import InvalidRequest, SamplingParams
+from logitsmith.engine.results import add_delta, empty_result
+from logitsmith.params import SamplingParams
 from logitsmith.sampler.observers.explained import Explained
 
 
@@ -36,17 +37,11 @@ def run_prompts(engine: Engine, prompts: list[Any], params: SamplingParams, *, a
 
 def _requests(engine: Engine, prompts: list[Any], params: SamplingParams, explain: bool) -> list[Request]:
     """Each has its prompt's position as its id. All are checked before any starts."""
-    requests: list[Request] = []
-    for position, prompt in enumerate(prompts):
-        own = with_req_id(params, f"prompt-{position + 1}") if engine.sampler.telemetry else params
-        try:
-            requests.append(engine.request(prompt, Explained.of(own) if explain else own, position))
-        except InvalidRequest as error:
-            abandon(requests)
-            if len(prompts) == 1:
-                raise
-            raise InvalidRequest(f"{error} (in request {position})", error.field) from None
-    return requests
+    each = [params] * len(prompts)
+    if engine.sampler.telemetry:
+        each = [with_req_id(params, f"prompt-{position + 1}") for position in range(len(prompts))]
+    requests = engine.requests(list(zip(prompts, map(Explained.of, each) if explain else each, strict=True)))
+    return [dataclasses.replace(request, id=position) for position, request in enumerate(requests)]
 
 
 def _steps(engine: Engine, requests: list[Request]) -> Generator[list[Delta], None, None]:

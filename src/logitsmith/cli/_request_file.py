@@ -21,7 +21,7 @@ class RequestLine:
     key: str  # the same on a rerun, wherever the line has moved to, unless it or the run's settings changed
 
     def prompt_and_params(self) -> tuple[dict[str, Any], SamplingParams]:
-        from logitsmith.engine.prompts import PROMPT_KEYS
+        from logitsmith.text.prompts import PROMPT_KEYS
 
         cells = {name: value for name, value in self.fields.items() if value is not None}
         prompt = {name: value for name, value in cells.items() if name in PROMPT_KEYS}

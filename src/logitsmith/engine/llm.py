@@ -14,14 +14,14 @@ from logitsmith.engine.blocks.manager import BlockManager
 from logitsmith.engine.loop import Engine
 from logitsmith.engine.model.cache import KVCache, affordable_tokens
 from logitsmith.engine.model.loading import Model
-from logitsmith.engine.prompts import Prompt
-from logitsmith.engine.results import Delta, Request, Result, abandon, add_delta, empty_result
+from logitsmith.engine.results import Delta, Request, Result, add_delta, empty_result
 from logitsmith.engine.scheduler import Scheduler
-from logitsmith.params import InvalidRequest, SamplingParams
-from logitsmith.params.errors import Overloaded, refusal
+from logitsmith.params import SamplingParams
 from logitsmith.registry.registry import Registry
 from logitsmith.sampler import Sampler
 from logitsmith.telemetry import Telemetry
+from logitsmith.text.calls import prompts_with_params
+from logitsmith.text.prompts import Prompt
 
 Prompts = Prompt | Iterable[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -105,23 +105,7 @@ class LLM:
         return self._by_position(self._requests(prompts, params))
 
     def _requests(self, prompts: Prompts, params: Params) -> list[Request]:
-        """Check every request before any starts."""
-        batch = _as_batch(prompts)
-        params = SamplingParams() if params is None else params
-        each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(batch)
-        if len(each) != len(batch):
-            raise refusal("params", len(each), f"must be one for all prompts or one for each of the {len(batch)}")
-        requests: list[Request] = []
-        for position, (prompt, own) in enumerate(zip(batch, each, strict=True)):
-            try:
-                requests.append(self._engine.request(prompt, own))
-            except InvalidRequest as error:
-                abandon(requests)
-                if len(batch) == 1:
-                    raise
-                kind = Overloaded if isinstance(error, Overloaded) else InvalidRequest
-                raise kind(f"{error} (in request {position})", error.field) from None
-        return requests
+        return self._engine.requests(prompts_with_params(prompts, SamplingParams() if params is None else params))
 
     def _by_position(self, requests: list[Request]) -> Generator[Delta, None, None]:
         positions = {request.id: position for position, request in enumerate(requests)}
@@ -213,15 +197,6 @@ def load_engine(
     scheduler = Scheduler(blocks, max_batch_size, prefill_tokens)
     speculation = speculation and not registry.batch_processors  # those know one row for each request
     return Engine(loaded, sampler, scheduler, context, seed=seed, speculation=speculation, prefix_cache=prefix_cache)
-
-
-def _as_batch(prompts: Any) -> list[Any]:
-    """A lone prompt, in any of its forms, is a batch of one."""
-    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    batch = list(prompts)
-    return [batch] if batch and isinstance(batch[0], int) else batch
 
 
 def _check_sizes(*, optional: bool = False, **sizes: int | None) -> None:

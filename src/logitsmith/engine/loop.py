@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,7 @@ from logitsmith.contracts import TokenDetail
 from logitsmith.engine.generation import Generation, PromptDetails
 from logitsmith.engine.model.loading import Model
 from logitsmith.engine.pending_finishes import PendingFinishes
-from logitsmith.engine.prompts import Prompt, PromptEncoder, cache_salt_of
-from logitsmith.engine.results import Delta, FinishReason, Request
+from logitsmith.engine.results import Delta, FinishReason, Request, abandon
 from logitsmith.engine.runner import Pass, Runner
 from logitsmith.engine.scheduler import Scheduler
 from logitsmith.engine.searches import Branch, Searches
@@ -22,7 +21,9 @@ from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.params.sampling import sequence_count
 from logitsmith.sampler import Sampler
-from logitsmith.search import Expand, Found, longest_output
+from logitsmith.search import Expand, Found, longest_output, proposal
+from logitsmith.text.calls import with_position
+from logitsmith.text.prompts import Prompt, PromptEncoder, cache_salt_of
 from logitsmith.text.stops import StopChecker
 
 IDLE_WAIT_SECONDS = 0.005  # how long a step with nothing to run waits for a preparation or for telemetry
@@ -95,7 +96,7 @@ class Engine:
         if not isinstance(params, SamplingParams):
             raise refusal("params", params, "must be SamplingParams")
         prompt_ids, output_ids = self._prompts.encode(prompt)
-        params = self._prompts.params_for(prompt, params)
+        params = proposal(self._prompts.params_for(prompt, params))
         room = self.context - len(prompt_ids)
         if len(output_ids) + (params.max_tokens != 0) > room:
             length = len(prompt_ids) + len(output_ids)
@@ -110,6 +111,17 @@ class Engine:
         StopChecker(params, self.sampler.vocabulary)  # builds the tables that all choices share, off the step loop
         max_tokens = longest_output(params, room)
         return Request(request_id, prompt_ids, output_ids, params, max_tokens, ready, group, cache_scope=scope)
+
+    def requests(self, batch: Sequence[tuple[Prompt, SamplingParams]]) -> list[Request]:
+        """A `request` for each prompt and its parameters, or none if one of them is refused."""
+        requests: list[Request] = []
+        try:
+            for prompt, params in batch:
+                requests.append(self.request(prompt, params))
+        except InvalidRequest as error:
+            abandon(requests)
+            raise with_position(error, len(requests), len(batch)) from None
+        return requests
 
     def submit(self, request: Request) -> None:
         if request.id in self._live:

@@ -1,1 +1,1 @@
-"""From tokens to text, and the stop rules that the engine and every host share."""
+"""From prompts to tokens, from tokens to text, and the stop rules: all that the engine and the hosts share of text."""

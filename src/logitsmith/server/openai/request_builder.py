@@ -5,7 +5,6 @@ import hashlib
 from typing import Any
 
 from logitsmith.engine import Engine, Request
-from logitsmith.engine.prompts import PromptEncoder
 from logitsmith.engine.results import abandon
 from logitsmith.params import InvalidRequest, limits
 from logitsmith.params.bulk import holds_more_items
@@ -13,7 +12,9 @@ from logitsmith.params.errors import refusal
 from logitsmith.params.sampling import sequence_count
 from logitsmith.params.turns import give_way, to_json
 from logitsmith.sampler.observers.explained import Explained
+from logitsmith.search import proposal
 from logitsmith.server.openai.protocol import Body, CompletionRequest
+from logitsmith.text.prompts import PromptEncoder
 
 _SORTED_ITEMS = 2**12  # of a `cache_salt`; sorting more keys would hold the GIL for long
 
@@ -30,7 +31,8 @@ class RequestBuilder:
 
     def requests(self, body: Body, prompts: list[Any], reply_id: str) -> list[Request]:
         """One for each prompt, all in one group. All are checked before any starts."""
-        params = self._encoder.params_for(prompts[0], body.engine_params())
+        # Made here, the parameters are one object for all prompts, and so have one plan in the sampler.
+        params = proposal(self._encoder.params_for(prompts[0], body.engine_params()))
         if len(prompts) > 1 and (key := (params.extra_args or {}).get("req_id")) is not None:
             raise refusal("extra_args.req_id", key, "names the log of one prompt, so it cannot go with a list of them")
         salt = _salt_text(body.cache_salt)

@@ -3,19 +3,18 @@
 import itertools
 import random
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from logitsmith.contracts import TokenDetail, Vocabulary
 from logitsmith.contracts.results import Choice, Result
-from logitsmith.contracts.vocabulary import has_prefix_space
 from logitsmith.hosts.vllm import config
-from logitsmith.hosts.vllm.searching.prompts import as_batch, encode, is_chat
 from logitsmith.hosts.vllm.searching.rounds import Rounds
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
-from logitsmith.params.search import Beam
 from logitsmith.search import Found, Path, Search, longest_output, proposal
+from logitsmith.text.calls import prompts_with_params, with_position
+from logitsmith.text.prompts import PromptEncoder
 from logitsmith.text.stops import StopChecker
 
 _vocabularies: "weakref.WeakKeyDictionary[Any, Vocabulary]" = weakref.WeakKeyDictionary()  # by `vllm.LLM`
@@ -34,16 +33,14 @@ def search(llm: Any, prompts: Any, params: SamplingParams | Sequence[SamplingPar
     `params` are logitsmith's, with `search` set: one for all prompts, or one for each. Results are in prompt order.
     """
     _check_engine(llm)
-    vocabulary, batch = _vocabulary_of(llm), as_batch(prompts)
-    each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(batch)
-    if len(each) != len(batch):
-        raise refusal("params", len(each), f"must be one for all prompts or one for each of the {len(batch)}")
-    context, requests = llm.llm_engine.vllm_config.model_config.max_model_len, []
-    for position, (prompt, own) in enumerate(zip(batch, each, strict=True)):
+    vocabulary, batch, requests = _vocabulary_of(llm), prompts_with_params(prompts, params), []
+    context = llm.llm_engine.vllm_config.model_config.max_model_len
+    encoder = PromptEncoder(vocabulary, context)
+    for position, (prompt, own) in enumerate(batch):
         try:
-            requests.append(_request(prompt, own, vocabulary, context))
+            requests.append(_request(_in_our_form(prompt), own, encoder, vocabulary, context))
         except InvalidRequest as error:
-            raise _placed(error, position, len(batch)) from None
+            raise with_position(error, position, len(batch)) from None
     with Rounds(llm, vocabulary.size) as rounds:
         _run(rounds, requests)
     return [
@@ -77,14 +74,12 @@ def _vocabulary_of(llm: Any) -> Vocabulary:
     return _vocabularies[llm]
 
 
-def _request(prompt: Any, params: Any, vocabulary: Vocabulary, context: int) -> _Request:
+def _request(prompt: Any, params: Any, encoder: PromptEncoder, vocabulary: Vocabulary, context: int) -> _Request:
     _check_params(params)
-    prompt_ids = encode(prompt, vocabulary)
+    (prompt_ids, _), params = encoder.encode(prompt), encoder.params_for(prompt, params)
     if len(prompt_ids) >= context:
         message = f"prompt: {len(prompt_ids):,} tokens leave no room for output in the context of {context:,}"
         raise InvalidRequest(message, "prompt")
-    if is_chat(prompt) and has_prefix_space(vocabulary):
-        params = params.replace(strip_prefix_space=True)
     seed = random.SystemRandom().getrandbits(63) if params.seed in (None, -1) else params.seed
     length = longest_output(params, context - len(prompt_ids))
     return _Request(prompt_ids, params, seed, Search(params, vocabulary, (), length, seed))
@@ -99,26 +94,29 @@ def _check_params(params: Any) -> None:
         raise refusal("max_tokens", 0, "must be at least 1 in a search")
     if params.prompt_logprobs is not None:
         raise refusal("prompt_logprobs", params.prompt_logprobs, "is not available in a search: ask vLLM's generate")
-    if params.stats and isinstance(params.search, Beam):
-        raise refusal("stats", True, "is not available for beam search in vLLM")
 
 
-def _placed(error: InvalidRequest, position: int, count: int) -> InvalidRequest:
-    return error if count == 1 else InvalidRequest(f"{error} (in request {position})", error.field)
+def _in_our_form(prompt: Any) -> Any:
+    """vLLM's own form for token ids is taken too."""
+    if isinstance(prompt, Mapping) and prompt.keys() == {"prompt_token_ids"}:
+        return prompt["prompt_token_ids"]
+    if isinstance(prompt, Mapping) and (keys := prompt.keys() & {"output_ids", "cache_salt"}):
+        raise refusal("prompt", min(keys), "has a key that a search in vLLM cannot take")
+    return prompt
 
 
 def _run(rounds: Rounds, requests: list[_Request]) -> None:
     """Answer every search's jobs, a round of all of them at a time, until each has found its choices or has failed."""
     prompts, seeds = [each.prompt_ids for each in requests], [each.seed for each in requests]
     if refused := rounds.open(prompts, [proposal(each.params) for each in requests], seeds):
-        raise _placed(refused[1], refused[0], len(requests))
+        raise with_position(refused[1], refused[0], len(requests))
     while active := {position: each for position, each in enumerate(requests) if each.search.jobs}:
         answers = iter(rounds.run([(position, job) for position, each in active.items() for job in each.search.jobs]))
         for position, request in active.items():
             own = list(itertools.islice(answers, len(request.search.jobs)))
             fault = next((answer for answer in own if not isinstance(answer, Path)), None)
             if isinstance(fault, InvalidRequest):
-                raise _placed(fault, position, len(requests))
+                raise with_position(fault, position, len(requests))
             if fault is None:
                 request.search.answer([answer for answer in own if isinstance(answer, Path)])
             else:

@@ -14,7 +14,7 @@ from logitsmith.hosts.vllm.searching.messages import Order, Report, end_token, p
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.sampler import Sampler, Snapshot
 from logitsmith.search import Token
-from logitsmith.search.sampling import best_next_tokens, drawn_tokens
+from logitsmith.search.sampling import best_next_tokens, drawn_tokens, with_details
 from logitsmith.text.stops import StopChecker
 
 
@@ -165,9 +165,5 @@ class SearchJobs:
             job.candidates, job.is_done = [], True
             if not isinstance(answer, list):
                 job.fail(answer)
-            elif (count := job.snapshot.params.logprobs) is None:
-                job.candidates = answer
             else:
-                token_ids = [token.token_id for token in answer]
-                details = self._sampler.score(row.expand(len(answer), -1), token_ids, logprobs=count)
-                job.candidates = [token._replace(detail=each) for token, each in zip(answer, details, strict=True)]
+                job.candidates = with_details(self._sampler, row, answer, job.snapshot.params)

@@ -17,7 +17,6 @@ from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.bulk import holds_more_items
 from logitsmith.params.errors import brief, refusal
 from logitsmith.params.turns import borrowing, give_way, slices
-from logitsmith.search import proposal
 
 PROMPT_KEYS = ("prompt", "messages", "chat_template_kwargs", "output_ids", "cache_salt")
 # Text, token ids, or a mapping with `prompt` or `messages` and any other of PROMPT_KEYS.
@@ -55,14 +54,14 @@ class PromptEncoder:
         return prompt_ids, [] if output_ids is None else self._checked_ids("output_ids", output_ids)
 
     def params_for(self, prompt: Prompt, params: SamplingParams) -> SamplingParams:
-        """`params` as the engine runs them. Given its own result, it returns that same object."""
+        """`params`, with the prediction as token ids, and `strip_prefix_space` on if the output starts a chat reply."""
         changes: dict[str, Any] = {}
         if self._has_prefix_space and not params.strip_prefix_space and _starts_a_reply(prompt):
             changes["strip_prefix_space"] = True
         if params.prediction and (prediction := self._prediction_ids(params.prediction)) is not params.prediction:
             changes["prediction"] = prediction
         # `replace` would validate every field again, however large.
-        return proposal(pydantic.BaseModel.model_copy(params, update=changes) if changes else params)
+        return pydantic.BaseModel.model_copy(params, update=changes) if changes else params
 
     def _prediction_ids(self, prediction: str | tuple[int, ...]) -> tuple[int, ...]:
         """No output is longer than the context, so the rest of a longer prediction is dropped."""

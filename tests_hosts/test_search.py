@@ -195,7 +195,7 @@ def test_every_form_of_prompt(llm):
         ("a", {"search": None}, "search: must be set"),
         ("a", {"max_tokens": 0}, "max_tokens: must be at least 1"),
         ("a", {"prompt_logprobs": 1}, "prompt_logprobs: is not available"),
-        ("a", {"search": BEAM, "mirostat": 2}, "beam search draws no token"),
+        ("a", {"search": BEAM, "mirostat": 2}, "mirostat: needs a draw"),
         ("a", {"processors": {"absent": {}}}, "must name one of"),
         ("a", {"allowed_token_ids": [10**6]}, "allowed_token_ids"),
         (["a", ""], {}, r"must not be empty \(in request 1\)"),

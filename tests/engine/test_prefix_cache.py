@@ -9,10 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logitsmith import InvalidRequest, SamplingParams
+from logitsmith import LLM, InvalidRequest, SamplingParams
 from logitsmith.engine.blocks.manager import BlockManager, BlockTable
 from logitsmith.engine.model.cache import BLOCK, KVCache
-from tests.engine.tiny import counting_passes, random_prompts
+from tests.engine.tiny import counting_passes, random_prompts, save_model
 from tests.leaks import assert_idle
 
 PARAMS = SamplingParams(max_tokens=6, ignore_eos=True, seed=1, logprobs=0)
@@ -88,6 +88,26 @@ def test_sequences_that_share_a_prompt_hold_it_once(make_llm):
     with counting_passes(llm) as sizes:
         llm.generate([[*prompt, token] for token in range(4)], PARAMS)
     assert sizes == [4] * 6
+
+
+@pytest.mark.parametrize("prefill_tokens", [8, 512])
+@pytest.mark.parametrize("length", [3, 31, 32, 40])
+def test_a_token_that_overflows_spoils_no_other_request_and_no_answer(tmp_path, length, prefill_tokens):
+    model, bad = save_model(tmp_path, tie_word_embeddings=False), 257
+    with torch.no_grad():
+        model.model.embed_tokens.weight[bad] = torch.nan
+    model.save_pretrained(tmp_path)
+    llm, (start,) = LLM(tmp_path, prefill_tokens=prefill_tokens), random_prompts(length)
+    params = SamplingParams(max_tokens=8, temperature=0, n=2)
+    healthy = [[*start, 5, 6], [*start[:2], 77], start]
+    expected = LLM(tmp_path, prefix_cache=False, speculation=False).generate(healthy, params)
+    for _ in range(2):
+        errors = [choice.error for choice in llm.generate([*start, bad, *range(20)], params)[0].choices]
+        assert errors == ["the logits hold NaN or plus infinity"] * 2
+        prediction = [*expected[2].choices[0].token_ids[:2], bad, bad]
+        assert llm.generate(start, params.replace(prediction=prediction)) == expected[2:]
+        assert llm.generate(healthy, params) == expected
+    assert_idle(llm._engine)
 
 
 def test_an_interrupt_at_any_line_of_the_bookkeeping_leaves_the_engine_usable(make_llm):

@@ -4,15 +4,19 @@ import itertools
 import math
 import pickle
 import statistics
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 from logitsmith import LLM, InvalidRequest, Processor, SamplingParams
+from logitsmith.processors.grammar.budget import Budget
+from logitsmith.text.detokenizer import Detokenizer
 from tests.engine.tiny import END, EOS, counting_passes, drain, make_tokenizer, random_prompts, save_model
 from tests.leaks import assert_idle
 from tests.search.toy import fit
+from tests.verify.parts import Echo
 
 A, B, C = make_tokenizer().convert_tokens_to_ids(["a", "b", "c"])
 PROMPT = [A, B, C]
@@ -223,8 +227,8 @@ def test_a_fault_in_one_branch_fails_that_search_alone(make_llm, search):
     assert outputs_of([healthy]) == outputs_of(llm.generate("b", plain))
 
 
-def test_beams_refuse_a_processor_that_needs_a_draw(llm):
-    (delta,) = llm.stream("a", SamplingParams(search=METHODS[1], mirostat=2))
+def test_beams_refuse_a_processor_that_needs_a_draw(make_llm):
+    (delta,) = make_llm([Echo]).stream("ab", SamplingParams(search=METHODS[1], processors={"echo": {}}))
     assert isinstance(delta.refusal, InvalidRequest)
     assert delta.error.startswith("search: beam search draws no token")
 
@@ -248,6 +252,35 @@ def test_a_search_shares_the_batch_and_can_be_cancelled(llm, search):
     assert [delta.finish_reason for delta in engine.abort(searching.id)] == ["abort"] * 2
     assert len(engine.sampler) == 1
     engine.abort(plain.id)
+
+
+@every_method
+def test_a_search_keeps_its_turn_between_rounds_in_a_full_batch(make_llm, search):
+    engine = make_llm(max_batch_size=4)._engine
+    params = SamplingParams(max_tokens=8, ignore_eos=True, seed=1)
+    searching = engine.request("a", params.replace(search=search), group="search")
+    engine.submit(searching)
+    for group in range(40):
+        engine.submit(engine.request("b", params, group=group))
+    steps = next(count for count in itertools.count(1) if any(d.request_id == searching.id for d in engine.step()))
+    assert steps <= searching.progress.search_tokens + 1  # it has had a row in every step
+    drain(engine)
+
+
+@every_method
+def test_a_grammars_debt_of_time_lasts_for_the_whole_search(llm, search):
+    params = SamplingParams(search=search, max_tokens=12, min_tokens=12, structured_outputs={"regex": "[a-z]+"})
+    budgets, charge = [], Budget.charge
+    with mock.patch.object(Budget, "charge", lambda own, *given: budgets.append(vars(own)) or charge(own, *given)):
+        llm.generate("a", params)
+    assert len(set(map(id, budgets))) == 1
+
+
+def test_beams_decode_each_token_once_for_their_stop_strings(llm):
+    params = SamplingParams(search=METHODS[1], max_tokens=100, ignore_eos=True, stop="never said")
+    with mock.patch.object(Detokenizer, "push", autospec=True, side_effect=Detokenizer.push) as push:
+        llm.generate("a", params)
+    assert push.call_count <= 100 * (3 + 1)
 
 
 def test_a_search_with_nothing_to_generate_ends_at_once(llm):

@@ -131,8 +131,10 @@ def test_the_temperature_is_one_over_alpha_unless_the_request_sets_one():
         ({"search": {"method": "smc"}, "max_tokens": 2**17}, "max_tokens: times the search's sequences"),
         ({"search": {"method": "smc"}, "xtc_probability": 0.5}, "xtc_probability: must be 0 or 1"),
         ({"search": {"method": "mh"}, "after_thinking": {"xtc_probability": 0.5}}, "xtc_probability: must be 0 or 1"),
-        ({"search": {"method": "beam"}, "logprobs_mode": "processed"}, "logprobs_mode: describes a draw"),
-        ({"search": {"method": "beam"}, "return_sampling_mask": True}, "return_sampling_mask: describes a draw"),
+        ({"search": {"method": "beam"}, "logprobs_mode": "processed"}, "logprobs_mode: needs a draw"),
+        ({"search": {"method": "beam"}, "return_sampling_mask": True}, "return_sampling_mask: needs a draw"),
+        ({"search": {"method": "beam"}, "mirostat": 2}, "mirostat: needs a draw"),
+        ({"search": {"method": "beam"}, "confidence_stop": {"threshold": 1}}, "confidence_stop: needs a draw"),
         ({"search": {"method": "mh"}, "extra_args": {"req_id": "a"}}, "extra_args.req_id: cannot log a search"),
     ],
 )

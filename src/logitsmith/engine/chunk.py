@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from logitsmith.engine.generation import Generation
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Chunk:
     """The sequence's positions from `start` up to `end`, and then its drafts."""
 
@@ -19,6 +19,9 @@ class Chunk:
     @property
     def token_ids(self) -> list[int]:
         return self.generation.token_ids[self.start : self.end] + self.drafts
+
+    def __len__(self) -> int:
+        return self.end - self.start + len(self.drafts)
 
     @property
     def is_prefill(self) -> bool:

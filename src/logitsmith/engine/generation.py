@@ -28,6 +28,8 @@ class Generation:
         self.output_ids = request.output_ids  # that it starts from
         self.max_tokens = request.max_tokens
         self.table = BlockTable(request.cache_scope)
+        # A slow request's rows are rationed. A search's sequences are too short-lived to measure their acceptance.
+        self.takes_drafts = not request.is_slow and not request.params.search
         self.skipped_steps = 0  # since it last ran, if its request is slow
         self.snapshot: Snapshot | None = None  # its state in the sampler, while it is preempted
         # One list for all of a request's choices. It is filled during prefill, and handed over with the first delta.

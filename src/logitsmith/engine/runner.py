@@ -47,15 +47,37 @@ class Runner:
         if self._speculation:
             self._add_drafts(chunks)
         self._scheduler.blocks.compact()
-        wanted, sampled, scored = _wanted_rows(chunks)
-        logits = self._model.logits(PackedBatch(chunks, self._scheduler.blocks.cache), wanted)
-        for chunk in chunks:
-            self._scheduler.advance(chunk.generation, chunk.end)
+        starts = list(itertools.accumulate(map(len, chunks), initial=0))  # among the packed tokens
+        wanted, sampled, scored = _wanted_rows(chunks, starts)
+        batch = PackedBatch(chunks, self._scheduler.blocks.cache)
+        logits = self._model.logits(batch, wanted)
+        finite = batch.are_finite()
+        for chunk, start in zip(chunks, starts, strict=False):
+            if not self._keep(chunk, is_finite=all(finite[start : start + len(chunk)])):
+                for generation in (chunk.generation, *chunk.twins):
+                    del sampled[generation]
         drafts = {each: chunk.drafts for chunk in chunks if chunk.drafts for each in (chunk.generation, *chunk.twins)}
         return Pass(logits, sampled, scored, drafts, {chunk.generation for chunk in chunks})
 
+    def _keep(self, chunk: Chunk, *, is_finite: bool) -> bool:
+        """Count the chunk as read, or return False if it must be read again.
+
+        A NaN survives a weight of zero, so one token's NaN also spoils the tokens before it in its chunk.
+        """
+        generation, blocks = chunk.generation, self._scheduler.blocks
+        if not is_finite and chunk.drafts:  # the fault may be a draft's alone
+            blocks.erase_unread(generation.table)
+            generation.takes_drafts, chunk.drafts = False, []
+            return False
+        if not is_finite:  # the sequence will fail, and must not take those that start like it along
+            blocks.isolate(generation.table)
+        self._scheduler.advance(generation, chunk.end)
+        return True
+
     def _add_drafts(self, chunks: list[Chunk]) -> None:
-        takers = [chunk for chunk in chunks if _takes_drafts(chunk)]
+        takers = [
+            chunk for chunk in chunks if chunk.generation.takes_drafts and chunk.is_sampled and not chunk.is_prefill
+        ]
         generations = [chunk.generation for chunk in takers]
         forced = self._sampler.forced_tokens([generation.key for generation in generations])
         guesses = [each.drafter.guess(each.token_ids, own) for each, own in zip(generations, forced, strict=True)]
@@ -66,15 +88,10 @@ class Runner:
                 self._scheduler.reserve_drafts(chunk, chunk.generation.usable_drafts(guess.token_ids[:count]))
 
 
-def _takes_drafts(chunk: Chunk) -> bool:
-    """A slow request's rows are rationed. A search's sequences are too short-lived to measure their acceptance."""
-    request = chunk.generation.request
-    return chunk.is_sampled and not chunk.is_prefill and not request.is_slow and not request.params.search
-
-
-def _wanted_rows(chunks: list[Chunk]) -> tuple[list[int], dict[Generation, range], dict[Generation, range]]:
+def _wanted_rows(
+    chunks: list[Chunk], starts: list[int]
+) -> tuple[list[int], dict[Generation, range], dict[Generation, range]]:
     """Which packed tokens need logits; and among those logits, the rows to sample from and the rows to score."""
-    starts = list(itertools.accumulate((chunk.end - chunk.start + len(chunk.drafts) for chunk in chunks), initial=0))
     wanted: list[int] = []
 
     def take(start: int, offsets: range) -> range:

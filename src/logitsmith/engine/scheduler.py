@@ -24,10 +24,12 @@ class Scheduler:
         return sum(map(len, list(self._queues.values())))
 
     def enqueue(self, generations: Sequence[Generation], *, first: bool = False) -> None:
-        """Queue sequences of one request. They go `first` in their group if the request has had its turn already."""
-        queue = self._queues.setdefault(generations[0].request.group, deque())
+        """Queue sequences of one request. They go `first`, and their group too, if they have had a place before."""
+        group = generations[0].request.group
+        queue = self._queues.setdefault(group, deque())
         if first:
             queue.extendleft(reversed(generations))
+            self._queues.move_to_end(group, last=False)
         else:
             queue.extend(generations)
 
@@ -127,8 +129,7 @@ class Scheduler:
         """Send back the newest sequence of the group that has the most."""
         victim = max(reversed(self.running), key=lambda generation: self._shares[generation.request.group])
         self.remove(victim)
-        self._queues.setdefault(victim.request.group, deque()).appendleft(victim)
-        self._queues.move_to_end(victim.request.group, last=False)
+        self.enqueue([victim], first=True)
         return victim
 
     def _with_one_slow(self, generations: list[Generation]) -> list[Generation]:

@@ -1,5 +1,6 @@
 """The engine's side of search: each job of a method runs as a sequence in the batch, like any other."""
 
+import contextlib
 import dataclasses
 import itertools
 import random
@@ -12,7 +13,7 @@ from logitsmith.contracts import TokenDetail, Vocabulary
 from logitsmith.engine.blocks.tree import Block
 from logitsmith.engine.generation import Generation, PromptDetails
 from logitsmith.engine.model.cache import BLOCK
-from logitsmith.engine.results import Delta, Request
+from logitsmith.engine.results import Delta, FinishReason, Request
 from logitsmith.engine.scheduler import Scheduler
 from logitsmith.params import InvalidRequest
 from logitsmith.sampler import Sampler, Snapshot, is_dead_end
@@ -36,6 +37,11 @@ class Branch(Generation):
         self.details: list[TokenDetail] = []  # of the tokens that it has drawn
         if isinstance(job, Sample):
             self.max_tokens = len(request.output_ids) + job.length
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """A beam takes no token here. Its stop rules, which would decode its whole output, are left to the method."""
+        return None if isinstance(self.job, Expand) else super().finish_reason
 
     def _begin(self, sampler: Sampler) -> None:
         if self.job.path.state is None:
@@ -126,6 +132,7 @@ class Searches:
         return dataclasses.replace(snapshot, prompt_ids=running.prompt_ids)
 
     def _answer(self, branch: Branch, path: Path) -> None:
+        self._anchor(branch.request)
         self._free(branch)
         running = self._running[branch.request.id]
         running.answers[branch.index] = path
@@ -141,6 +148,15 @@ class Searches:
             self._queue_round(running, first=True)
         else:
             self.found[branch.request.id] = self._running.pop(branch.request.id).search.found
+
+    def _anchor(self, request: Request) -> None:
+        """Keep one of the request's sequences in the sampler between rounds, as its first choice, which never runs.
+
+        What they share lives only as long as one of them does, and a grammar's debt of time must not start afresh.
+        """
+        if (key := (request.id, 0)) not in self._sampler:
+            with contextlib.suppress(InvalidRequest):  # then the next round's are refused too
+                self._sampler.add(key, request.params, prompt_ids=request.prompt_ids, output_ids=request.output_ids)
 
     def _queue_round(self, running: _Running, *, first: bool) -> None:
         request, vocabulary = running.request, self._sampler.vocabulary

@@ -273,10 +273,18 @@ def _check_search(params: SamplingParams) -> None:
         raise refusal("max_tokens", params.max_tokens, allowed)
     if (req_id := (params.extra_args or {}).get("req_id")) is not None:
         raise refusal("extra_args.req_id", req_id, "cannot log a search; `stats` gives the numbers of its outputs")
-    if isinstance(search, Beam) and params.return_sampling_mask:
-        raise refusal("return_sampling_mask", True, "describes a draw, and beam search makes none")
-    if isinstance(search, Beam) and params.logprobs_mode != "raw":
-        raise refusal("logprobs_mode", params.logprobs_mode, "describes a draw, and beam search makes none")
+    if isinstance(search, Beam):
+        needs_a_draw = {
+            "return_sampling_mask": params.return_sampling_mask,
+            "logprobs_mode": params.logprobs_mode != "raw",
+            "mirostat": params.mirostat,
+            "adaptive_target": params.adaptive_target >= 0,
+            "confidence_stop": params.confidence_stop,
+            "repetition_detection": params.repetition_detection and params.repetition_detection.max_pattern_size,
+            "after_thinking": params.after_thinking and params.after_thinking.given(),
+        }
+        if name := next((name for name, is_on in needs_a_draw.items() if is_on), None):
+            raise refusal(name, getattr(params, name), "needs a draw, and beam search makes none")
     if isinstance(search, Smc | Mh):
         for settings in (params, params.after_thinking):
             if settings and 0 < (chance := settings.xtc_probability or 0) < 1:

@@ -9,6 +9,8 @@ from logitsmith.processors.field_processor import FieldProcessor
 
 logger = logging.getLogger("logitsmith")
 
+NO_TOKEN_LEFT = "no token is left"  # starts the cause of every row whose rules have masked all tokens
+
 
 class RowFailure(Exception):
     """Ends one row. Its message is the cause that the caller sees."""
@@ -16,7 +18,7 @@ class RowFailure(Exception):
 
 def is_dead_end(cause: str) -> bool:
     """Whether a row failed only because its rules left no token, and not by a fault."""
-    return cause.startswith("no token is left")
+    return cause.startswith(NO_TOKEN_LEFT)
 
 
 def failure_in(name: str, error: Exception) -> RowFailure:

@@ -31,9 +31,9 @@ def mh(settings: Mh, n: int, length: int, rng: random.Random) -> Method:
 def _chain(settings: Mh, length: int, rng: random.Random) -> _Chain:
     path, horizon = Path(), 0
     while horizon < length:
-        # Moves under a short horizon have weighed an ended output against unfinished ones. The target weighs it against
-        # whole ones, so the last moves are always under the full length.
-        horizon = length if path.has_ended else min(horizon + settings.block, length)
+        # Moves under a short horizon have weighed a finished output against unfinished ones. The target weighs it
+        # against whole ones, so the last moves are always under the full length.
+        horizon = length if path.has_stopped else min(horizon + settings.block, length)
         if not path.has_ended:
             path = yield Sample(path, horizon, rng.getrandbits(63))
         for _ in range(settings.moves if path.tokens else 0):

@@ -48,21 +48,32 @@ def with_details(sampler: Sampler, logits: torch.Tensor, tokens: list[Token], pa
     if params.logprobs is None and not params.stats:
         return tokens
     logits = logits.double()
-    log_z = float(logits.logsumexp(0))
+    log_z, token_ids = float(logits.logsumexp(0)), [token.token_id for token in tokens]
+    own_logits = logits[token_ids]
     shared: dict[str, Any] = {}
-    if params.logprobs is not None:
-        top = peek_top(sampler.score(logits[None].float(), [0], logprobs=params.logprobs)[0])
-        shared["top"] = packed_top(list(top), list(top.values()))
     if params.stats:
         entropy = float(torch.special.entr(logits.softmax(0)).sum())
-        log_z_temperature = float((logits / (params.temperature or 1)).logsumexp(0))
+        log_z_temperature = float((logits / (params.temperature or 1)).nan_to_num().logsumexp(0))
         shared |= {"entropy": entropy, "log_z": log_z, "log_z_temperature": log_z_temperature}
-    described = []
-    for token in tokens:
-        logit, own = float(logits[token.token_id]), dict(shared)
-        if params.logprobs is not None:
-            ahead = (logits > logit).count_nonzero() + (logits[: token.token_id] == logit).count_nonzero()
-            own |= {"logprob": logit - log_z, "rank": 1 + int(ahead)}
-        detail = TokenDetail(token.token_id, logit=logit if params.stats else None, **own)
-        described.append(token._replace(detail=detail))
-    return described
+    details: list[dict[str, Any]] = [
+        shared | {"logit": logit if params.stats else None} for logit in own_logits.tolist()
+    ]
+    if params.logprobs is not None:
+        top = peek_top(sampler.score(logits[None].float(), [0], logprobs=params.logprobs)[0])
+        packed = packed_top(list(top), list(top.values()))
+        for detail, logit, rank in zip(details, own_logits.tolist(), _ranks(logits, token_ids), strict=True):
+            detail |= {"logprob": logit - log_z, "rank": rank, "top": packed}
+    return [
+        token._replace(detail=TokenDetail(token.token_id, **own)) for token, own in zip(tokens, details, strict=True)
+    ]
+
+
+def _ranks(logits: torch.Tensor, token_ids: list[int]) -> list[int]:
+    """From 1, with ties to the lower id. Only the tokens that are at least as likely as one of these are sorted."""
+    rivals = (logits >= logits[token_ids].min()).nonzero()[:, 0]
+    ranks = torch.empty_like(logits, dtype=torch.int64)
+    ranks[rivals[logits[rivals].argsort(descending=True, stable=True)]] = torch.arange(
+        len(rivals), device=logits.device
+    )
+    found: list[int] = (ranks[token_ids] + 1).tolist()
+    return found

@@ -16,7 +16,7 @@ from logitsmith.search.paths import Found, Job, Method, Path
 from logitsmith.search.smc import smc
 from logitsmith.text.stops import StopChecker
 
-_MOST_ENDINGS = 7  # that a beam's step makes room for; a request may list any number of stop tokens
+MOST_ENDINGS = 128  # that a beam's step makes room for; a request may list any number of stop tokens
 
 
 def proposal(params: SamplingParams) -> SamplingParams:
@@ -66,13 +66,7 @@ class Search:
             case Mh() as settings:
                 return mh(settings, params.n, length, rng)
             case Beam() as settings:
-                # Even if every beam ends in every way, enough candidates must be left to go on with.
-                endings = len(self._vocabulary.eos_token_ids) + len(params.stop_token_ids) + len(params.stop)
-                candidates = settings.width * (1 + min(max(endings, 1), _MOST_ENDINGS))
-                return beam(settings, params.n, length, self._stops, candidates)
+                endings = min(len(self._vocabulary.eos_token_ids) + len(params.stop_token_ids), MOST_ENDINGS)
+                stops = StopChecker(params, self._vocabulary, self._output_ids)
+                return beam(settings, params.n, length, stops, endings)
         raise ValueError("the request has no search")
-
-    def _stops(self, token_ids: list[int]) -> bool:
-        checker = StopChecker(self._params, self._vocabulary, [*self._output_ids, *token_ids[:-1]])
-        checker.push(token_ids[-1])
-        return checker.has_stopped

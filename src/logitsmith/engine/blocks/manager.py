@@ -16,9 +16,10 @@ class BlockTable:
     scope: Hashable
     blocks: list[Block] = field(default_factory=list)
     length: int = 0  # how many of the sequence's tokens they have the keys and values of
+    first: int = 0  # the index of the block that hangs from the scope in the tree
 
     def parent_of(self, index: int) -> Hashable:
-        return self.blocks[index - 1] if index else self.scope
+        return self.blocks[index - 1] if index != self.first else self.scope
 
 
 class BlockManager:
@@ -88,11 +89,20 @@ class BlockManager:
                 self._tree.add(own, parent, tokens)
         table.length = length
 
+    def erase_unread(self, table: BlockTable) -> None:
+        """Clear what a pass has written past the table's length. A later block is cleared when it is begun."""
+        index, offset = divmod(table.length, BLOCK)
+        self.cache.clear(table.blocks[index].place, offset)
+
+    def isolate(self, table: BlockTable) -> None:
+        """From the block that it is writing on, let no other sequence find the table's blocks."""
+        table.scope, table.first = object(), table.length // BLOCK
+
     def release(self, table: BlockTable) -> None:
         while table.blocks:
             if (block := table.blocks.pop()) in self._held:  # it is not, after `clear`
                 self._let_go(block)
-        table.length = 0
+        table.length = table.first = 0
 
     def forget(self, blocks: Iterable[Block]) -> None:
         """Empty those of the blocks that are idle. Each must come after its children."""

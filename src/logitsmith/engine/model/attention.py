@@ -46,6 +46,12 @@ class PackedBatch:
         self._cache.keys[layer][self._blocks, :, self._offsets] = keys
         self._cache.values[layer][self._blocks, :, self._offsets] = values
 
+    def are_finite(self) -> list[bool]:
+        """After the pass, whether each packed token's keys and values are. A NaN in any layer reaches the last."""
+        keys, values = (pool[-1][self._blocks, :, self._offsets] for pool in (self._cache.keys, self._cache.values))
+        finite: list[bool] = (keys.isfinite() & values.isfinite()).flatten(1).all(1).tolist()
+        return finite
+
     def attend(self, layer: int, queries: Tensor, window: int | None, softcap: float | None) -> Tensor:
         """Scaled queries in, results out, both [token, head, width]."""
         keys, values = self._cache.keys[layer], self._cache.values[layer]

@@ -39,7 +39,10 @@ class KVCache:
         """
         last = (end - 1) // BLOCK
         if start <= last * BLOCK:
-            self._pool[:, :, places[last]] = 0
+            self.clear(places[last], 0)
+
+    def clear(self, place: int, start: int) -> None:
+        self._pool[:, :, place, :, start:] = 0
 
     def copy(self, source: int, target: int, start: int, end: int) -> None:
         """Give one block another's keys and values at these offsets."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 MASK_SECONDS = 0.2  # for one mask
 REPLAY_SECONDS = 0.0005  # more for each token, after the first, that a matcher has to take in before it
+SEARCH_REPLAY_SECONDS = 0.0001  # the same on average, for a search: it replays the whole output at every fork
 
 # Allowances are for one step, on average. A mask is a search of the vocabulary, so they grow with a larger one.
 ALLOWANCE_TOKENS = 50_000
@@ -23,7 +24,8 @@ _LAGGING_STEPS = 3  # a request whose debt has grown in this many steps in a row
 class Budget:
     """One for all the choices of a request, so that `n` does not multiply the credit. Unused time is not saved up."""
 
-    def __init__(self, vocabulary_size: int) -> None:
+    def __init__(self, vocabulary_size: int, *, is_search: bool = False) -> None:
+        self._is_search = is_search
         self._scale = max(1, vocabulary_size / ALLOWANCE_TOKENS)
         self.row_allowance = 0.0
         self.timeouts = 0  # in this step
@@ -34,7 +36,7 @@ class Budget:
 
     def begin_step(self, rows: int, *, has_neighbours: bool) -> None:
         allowance = FIRST_ROW_SECONDS + OTHER_ROW_SECONDS * (rows - 1)
-        if has_neighbours:
+        if has_neighbours or self._is_search:  # beams get a call of their own, though other requests wait for it
             allowance = min(allowance, max(ALL_ROWS_SECONDS, LEAST_ROW_SECONDS * rows))
         else:
             allowance += ALONE_SECONDS
@@ -47,7 +49,8 @@ class Budget:
 
     def charge(self, seconds: float, tokens: int) -> bool:
         """Count a mask that came after `tokens` new tokens, and say whether it took more than its share."""
-        excess = seconds - self.row_allowance - max(tokens - 1, 0) * REPLAY_SECONDS
+        replay_seconds = SEARCH_REPLAY_SECONDS if self._is_search else REPLAY_SECONDS
+        excess = seconds - self.row_allowance - max(tokens - 1, 0) * replay_seconds
         self._debt = max(self._debt + excess, 0)
         return excess > 0
 
@@ -86,6 +89,6 @@ def share_credit(budgets: Iterable[Budget]) -> None:
 _budgets = weakref.WeakValueDictionary[int, Budget]()
 
 
-def budget_of(config: object, vocabulary_size: int) -> Budget:
+def budget_of(config: object, vocabulary_size: int, *, is_search: bool) -> Budget:
     """Sequences that were given one `SamplingParams` object have one config object. The caller must keep it alive."""
-    return _budgets.get(id(config)) or _budgets.setdefault(id(config), Budget(vocabulary_size))
+    return _budgets.get(id(config)) or _budgets.setdefault(id(config), Budget(vocabulary_size, is_search=is_search))

@@ -38,6 +38,7 @@ class Structured(GroupedProcessor):
         stop_token_ids: tuple[int, ...]
         after_thinking: MarkerConfig | None
         strip_prefix_space: bool
+        is_search: bool
 
     @classmethod
     def config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
@@ -48,6 +49,7 @@ class Structured(GroupedProcessor):
             "stop_token_ids": params.stop_token_ids,
             "after_thinking": MarkerConfig.given_in(params) if params.structured_outputs_after_thinking else None,
             "strip_prefix_space": params.strip_prefix_space,
+            "is_search": params.search is not None,
         }
 
     @classmethod
@@ -61,7 +63,7 @@ class Structured(GroupedProcessor):
 
     def __init__(self) -> None:
         grammar, self._preamble, prefix_space = self.prepared
-        self.parser = Parser(grammar, budget_of(self.config, self.vocabulary.size))
+        self.parser = Parser(grammar, budget_of(self.config, self.vocabulary.size, is_search=self.config.is_search))
         # The output is the thinking preamble, then the answer. This is the progress before each token of the preamble,
         # and after its last. None at the end means that the preamble is over.
         self._progress: list[Progress | None] = [self._preamble.begin(self.prompt_ids) if self._preamble else None]

@@ -10,7 +10,7 @@ import torch
 from logitsmith.kernels.backend import Array, Rows
 from logitsmith.kernels.layout import NONE, Stage, Status
 from logitsmith.kernels.survivors import SavedRow
-from logitsmith.sampler.failures import RowFailure
+from logitsmith.sampler.failures import NO_TOKEN_LEFT, RowFailure
 from logitsmith.sampler.instance import Notes
 from logitsmith.sampler.observations import Observation
 from logitsmith.sampler.pipeline import masking
@@ -82,13 +82,13 @@ class StepInputs:
         if name := self.last_dense.get(row):  # it was given finite logits, with a token left
             if status == Status.NOT_FINITE:
                 return not_finite_after(name)
-            cause, masks = f"no token is left after processor {name!r}", self.mask_sources(row)
+            cause, masks = f"{NO_TOKEN_LEFT} after processor {name!r}", self.mask_sources(row)
             return f"{cause} and {masks}" if masks else cause
         if status == Status.NOT_FINITE:
             return "the logits hold NaN or plus infinity"
         if sources := self.mask_sources(row):
-            return f"no token is left with a finite logit after the masks of {sources}"
-        return "no token is left: every logit is minus infinity"
+            return f"{NO_TOKEN_LEFT} with a finite logit after the masks of {sources}"
+        return f"{NO_TOKEN_LEFT}: every logit is minus infinity"
 
 
 def inputs_for(layout: RowLayout, rows: list[int]) -> StepInputs:

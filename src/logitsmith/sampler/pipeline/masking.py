@@ -7,7 +7,7 @@ import numpy as np
 from logitsmith.contracts.vocabulary import known_tokens
 from logitsmith.kernels import bitmask
 from logitsmith.sampler.admission.plan import Plan
-from logitsmith.sampler.failures import RowFailure
+from logitsmith.sampler.failures import NO_TOKEN_LEFT, RowFailure
 from logitsmith.sampler.pipeline.edits import RowEdits
 from logitsmith.sampler.sequence import Sequence
 
@@ -39,7 +39,7 @@ def forced_token(plan: Plan, edits: RowEdits) -> int:
         if other != token:
             raise RowFailure(f"{source!r} forces token {token}, but {other_source!r} forces token {other}")
     if masker := masked_by(plan, edits, token):
-        raise RowFailure(f"no token is left: {source!r} forces token {token}, which {masker} masks")
+        raise RowFailure(f"{NO_TOKEN_LEFT}: {source!r} forces token {token}, which {masker} masks")
     return token
 
 

@@ -9,6 +9,7 @@ from logitsmith.engine import Delta, Request
 from logitsmith.params import SamplingParams
 from logitsmith.params.sampling import sequence_count
 from logitsmith.params.search import Beam, Mh
+from logitsmith.search.search import MOST_ENDINGS
 
 PROMPT_TOKEN = 16  # its place in a list; all prompts share the integers
 DETAIL = 512  # a `TokenDetail` and its numbers, without the top logprobs
@@ -23,7 +24,6 @@ RESERVED_LOGPROBS = 2**18  # a request that asks for this many top logprobs rese
 _OBJECTS = {",": 96, ":": 64, "[": 192, "{": 192}
 _SHORT_PIECE = 1024
 _LOOKUP_TOKEN = 4  # each choice searches a copy of the prediction for drafts
-_BEAM_CANDIDATES = 8  # the most next tokens that a beam keeps in one step, for each beam of its search
 
 
 def parsed(piece: bytes) -> int:
@@ -60,7 +60,9 @@ def search(request: Request, vocabulary_size: int) -> int:
     params, progress = request.params, request.progress
     tokens = min(progress.search_tokens, _paths(params) * progress.search_length)
     mask = MASK_ID * _widest_mask(params, vocabulary_size) if params.return_sampling_mask else 0
-    candidates = _BEAM_CANDIDATES * params.search.width**2 if isinstance(params.search, Beam) and tokens else 0
+    candidates = 0  # the next tokens of every beam, of which one step keeps few
+    if isinstance(params.search, Beam) and tokens:
+        candidates = params.search.width * (2 * params.search.width + min(len(params.stop_token_ids), MOST_ENDINGS))
     return tokens * (_searched_token(params) + mask) + candidates * SEARCHED_TOKEN
 
 

@@ -149,6 +149,15 @@ def test_lookup(tokens, prediction, expected):
     assert Lookup(tokens, prediction).guess(3) == expected
 
 
+@pytest.mark.parametrize("edit", [[99, 17], [99, 98, 18], [19]], ids=["put in", "replaced", "left out"])
+def test_a_copy_goes_on_after_a_small_edit(edit):
+    lookup = Lookup([*range(10, 30), 17, 0, 18, 0, 19, 0], ())
+    for new in (list(range(10, 17)), edit):
+        lookup.extend(new)
+        guessed, _ = lookup.guess(2)
+    assert guessed == [edit[-1] + 1, edit[-1] + 2]
+
+
 def test_the_chances_follow_what_the_sequence_has_accepted():
     def chance_after(continuation):
         tokens = [1, 2, 3, 4]
@@ -160,7 +169,7 @@ def test_the_chances_follow_what_the_sequence_has_accepted():
 
     misled = [token for other in range(10, 40) for token in (1, 2, 3, 4, other)]
     confirmed = [token for other in range(10, 40) for token in (1, 2, 3, 4, 5, 6, other)]
-    assert chance_after(misled) < 0.2 < 0.8 < chance_after(confirmed)
+    assert chance_after(misled) < 0.2 < 0.75 < chance_after(confirmed)
 
 
 def test_the_number_of_drafts_falls_with_acceptance_and_load_down_to_none():

@@ -31,7 +31,7 @@ class Drafter:
 
     def guess(self, token_ids: list[int], forced: list[int]) -> Guess:
         """`token_ids` are all of the sequence's, and `forced` is what its grammar says must follow."""
-        new = token_ids[len(self._lookup) :]
+        new = token_ids[self._lookup.length :]
         self._learn(new)
         self._lookup.extend(new)
         guessed, matched = self._lookup.guess(MAX_DRAFTS)

@@ -95,7 +95,7 @@ def print_speculation(args: argparse.Namespace) -> None:
 
 def print_second_turn(args: argparse.Namespace) -> None:
     llm = LLM(args.model, dtype=args.dtype)
-    question, salts = "Summarise this.\n\n" + "\n\n".join([TEXT, CODE] * 4), map(str, itertools.count())
+    question, salts = "Summarise this.\n\n" + "\n\n".join([TEXT, CODE] * 4 + [TEXT]), map(str, itertools.count())
     seconds: dict[bool, list[float]] = {False: [], True: []}
     for _ in range(args.rounds):
         first = {"prompt": chat_ids(llm.tokenizer, question), "cache_salt": next(salts)}

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from logitsmith.engine.model.attention import PackedBatch, packed_attention
+from logitsmith.engine.model.linear import speed_up_few_tokens
 from logitsmith.kernels.devices import usable_device
 from logitsmith.params.errors import first_line
 
@@ -33,6 +34,7 @@ class Model:
         self.config = _load_config(self.name)
         self.tokenizer = _load_tokenizer(self.name)
         self._module = _load_weights(self.name, self.config, dtype).to(self.device).eval()
+        speed_up_few_tokens(self._module)
         self.dtype: torch.dtype = self._module.dtype
 
     @property

@@ -178,4 +178,4 @@ def test_the_number_of_drafts_falls_with_acceptance_and_load_down_to_none():
     def count(rate, batch):
         return draft_counts([[rate**at for at in range(1, 25)]], batch, cost)[0]
 
-    assert count(0.95, 1) > count(0.6, 1) > count(0.6, 32) > count(0.6, 128) == count(0.2, 1) == 0
+    assert count(0.95, 1) > count(0.8, 1) > count(0.8, 8) > count(0.8, 64) == count(0.1, 1) == 0

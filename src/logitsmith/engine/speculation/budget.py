@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 _MAX_STEP_DRAFTS = 128  # each takes a row of logits
+_LEAST_GAIN = 1.03  # a step with any drafts at all takes more products in attention, and more launches of the sampler
 
 
 class PassCost(NamedTuple):
@@ -32,7 +33,7 @@ def draft_counts(chances: list[list[float]], tokens: int, cost: PassCost) -> lis
     """How many of each sequence's drafts to add to a pass of `tokens`, given each draft's chance to be accepted."""
     drafts = ((chance, owner) for owner, own in enumerate(chances) for chance in own)
     likeliest = heapq.nlargest(_MAX_STEP_DRAFTS, drafts)  # a sequence's chances fall, so its drafts come in order
-    taken, best_rate, expected = 0, tokens / cost.of(tokens), float(tokens)
+    taken, best_rate, expected = 0, _LEAST_GAIN * tokens / cost.of(tokens), float(tokens)
     for count, (chance, _) in enumerate(likeliest, start=1):
         expected += chance
         if (rate := expected / cost.of(tokens + count)) > best_rate:

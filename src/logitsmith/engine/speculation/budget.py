@@ -26,7 +26,7 @@ class PassCost(NamedTuple):
 def pass_cost(device: torch.device, dtype: torch.dtype) -> PassCost:
     if device.type != "cpu":
         return PassCost(1.0, 0.005)
-    return PassCost(1.05, 0.055) if dtype == torch.float32 else PassCost(0.75, 0.3)  # most CPUs emulate 16 bits
+    return PassCost(1.2, 0.05) if dtype == torch.float32 else PassCost(0.75, 0.3)  # most CPUs emulate 16 bits
 
 
 def draft_counts(chances: list[list[float]], tokens: int, cost: PassCost) -> list[int]:

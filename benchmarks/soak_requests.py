@@ -115,6 +115,7 @@ OPTIONS = [
     lambda r: {"confidence_stop": {"threshold": r.uniform(2, 3), "window": r.randint(1, 4), "top": 5}},
     lambda r: {"repetition_detection": {"max_pattern_size": 2, "min_count": 2}},
     lambda r: {"stats": True},
+    lambda r: {"search": {"method": "best_of", "score": "confidence"}, "prediction": _tokens(r, 3)},
     lambda r: {"return_sampling_mask": True},
     _structure,
     _thinking,

@@ -9,7 +9,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from logitsmith.contracts import TokenDetail
 from logitsmith.engine.generation import Generation, PromptDetails
 from logitsmith.engine.model.loading import Model
 from logitsmith.engine.pending_finishes import PendingFinishes
@@ -310,7 +309,6 @@ def _warn_of_no_sink() -> None:
 
 
 def _replay(generation: Generation, found: Found) -> list[Delta]:
-    details = [token.detail or TokenDetail(token.token_id) for token in found.path.tokens]
-    deltas = generation.extend(details, found.path.stop_reason, found.path.dead_end)
+    deltas = generation.extend(found.path.details, found.path.stop_reason, found.path.dead_end)
     deltas[-1].score = found.score
     return deltas

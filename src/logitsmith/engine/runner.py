@@ -81,7 +81,7 @@ class Runner:
         generations = [chunk.generation for chunk in takers]
         forced = self._sampler.forced_tokens([generation.key for generation in generations])
         guesses = [each.drafter.guess(each.token_ids, own) for each, own in zip(generations, forced, strict=True)]
-        tokens = sum(chunk.end - chunk.start for chunk in chunks)
+        tokens = sum(map(len, chunks))
         counts = draft_counts([guess.chances for guess in guesses], tokens, self._cost)
         for chunk, guess, count in zip(takers, guesses, counts, strict=True):
             if count:

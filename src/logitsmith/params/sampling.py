@@ -259,6 +259,11 @@ class SamplingParams(pydantic.BaseModel):
             return _refusing(super().model_validate_json, json_data, options)
 
 
+def with_valid(params: SamplingParams, **values: Any) -> SamplingParams:
+    """A copy with values that are known to be valid. `replace` would validate every field again, however large."""
+    return pydantic.BaseModel.model_copy(params, update=values)
+
+
 def sequence_count(params: SamplingParams) -> int:
     """How many outputs a request has at once: its choices, or if they are more, those that its search picks from."""
     return max(params.n, params.search.sequences if params.search else 0)

@@ -34,6 +34,10 @@ class Path:
         return [token.token_id for token in self.tokens]
 
     @property
+    def details(self) -> list[TokenDetail]:
+        return [token.detail or TokenDetail(token.token_id) for token in self.tokens]
+
+    @property
     def log_p(self) -> float:
         return math.fsum(token.log_p for token in self.tokens)
 

@@ -3,11 +3,9 @@
 import random
 from collections.abc import Sequence
 
-import pydantic
-
 from logitsmith.contracts import Vocabulary
 from logitsmith.params import SamplingParams, limits
-from logitsmith.params.sampling import sequence_count
+from logitsmith.params.sampling import sequence_count, with_valid
 from logitsmith.params.search import Beam, BestOf, Mh, Smc
 from logitsmith.search.beam import beam
 from logitsmith.search.best_of import best_of
@@ -23,8 +21,7 @@ def proposal(params: SamplingParams) -> SamplingParams:
     """The parameters that the request's tokens are drawn with: a temperature of 1 / alpha, unless it sets one."""
     if not isinstance(params.search, Smc | Mh) or "temperature" in params.model_fields_set:
         return params
-    # `replace` would validate every field again, however large.
-    return pydantic.BaseModel.model_copy(params, update={"temperature": 1 / params.search.alpha})
+    return with_valid(params, temperature=1 / params.search.alpha)
 
 
 def longest_output(params: SamplingParams, room: int) -> int:

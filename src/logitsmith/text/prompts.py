@@ -7,8 +7,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import pydantic
-
 from logitsmith.contracts import Vocabulary
 from logitsmith.contracts.chat import has_chat_template, render_chat
 from logitsmith.contracts.readers import MistralReader
@@ -16,6 +14,7 @@ from logitsmith.contracts.vocabulary import has_prefix_space, reader_of
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.bulk import holds_more_items
 from logitsmith.params.errors import brief, refusal
+from logitsmith.params.sampling import with_valid
 from logitsmith.params.turns import borrowing, give_way, slices
 
 PROMPT_KEYS = ("prompt", "messages", "chat_template_kwargs", "output_ids", "cache_salt")
@@ -60,8 +59,7 @@ class PromptEncoder:
             changes["strip_prefix_space"] = True
         if params.prediction and (prediction := self._prediction_ids(params.prediction)) is not params.prediction:
             changes["prediction"] = prediction
-        # `replace` would validate every field again, however large.
-        return pydantic.BaseModel.model_copy(params, update=changes) if changes else params
+        return with_valid(params, **changes) if changes else params
 
     def _prediction_ids(self, prediction: str | tuple[int, ...]) -> tuple[int, ...]:
         """No output is longer than the context, so the rest of a longer prediction is dropped."""

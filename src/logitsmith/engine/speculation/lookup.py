@@ -25,8 +25,8 @@ class Lookup:
     def extend(self, token_ids: list[int]) -> None:
         for token in _as_text(token_ids):
             self._text += token
-            found = self._text.find(token, self._source, min(self._source + _EDIT, len(self._text) - 1))
-            if found >= 0 and self._strayed < _EDIT:
+            end = min(self._source + _EDIT, len(self._text) - 1)
+            if self._strayed < _EDIT and (found := self._text.find(token, self._source, end)) >= 0:
                 self._source, self._strayed = found + 1, 0
             else:
                 self._strayed += 1

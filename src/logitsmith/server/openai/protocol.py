@@ -10,6 +10,7 @@ from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.bulk import JsonObject, field_keys, limit_unknown_keys
 from logitsmith.params.errors import from_validation_error, refusal
 from logitsmith.params.prediction import predicted_text
+from logitsmith.params.sampling import with_valid
 from logitsmith.server.openai.messages import Message, plain_messages
 from logitsmith.server.openai.unsupported import without_unsupported
 
@@ -66,11 +67,6 @@ class ResponseFormat(_Strict):
 def _alias_of(name: str) -> Any:
     """Another name for a parameter. `SamplingParams` checks the value, and the OpenAPI document takes its schema."""
     return Field(None, description=f"Another name for `{name}`.", json_schema_extra={"x-alias-of": name})
-
-
-def _with_valid(params: SamplingParams, **values: int) -> SamplingParams:
-    """A copy with values that are known to be valid. `replace` would validate every field again, however large."""
-    return pydantic.BaseModel.model_copy(params, update=values)
 
 
 class Body(_Strict):
@@ -164,7 +160,7 @@ class Body(_Strict):
         if self.truncate_prompt_tokens == 0:
             raise refusal("truncate_prompt_tokens", 0, "must be at least 1, or -1")
         if self.default_max_tokens and "max_tokens" not in fields and params.max_tokens is None:
-            return _with_valid(params, max_tokens=max(self.default_max_tokens, params.min_tokens))
+            return with_valid(params, max_tokens=max(self.default_max_tokens, params.min_tokens))
         return params
 
     def _merge(self, fields: dict[str, Any], name: str, parameter: str, value: Any) -> None:
@@ -204,7 +200,7 @@ class CompletionRequest(Body):
         params = self.params
         if not self.echo or params.logprobs is None:
             return params
-        return _with_valid(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
+        return with_valid(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
 
 
 class ChatRequest(Body):

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from logitsmith.contracts import TokenDetail, Vocabulary
+from logitsmith.contracts import Vocabulary
 from logitsmith.contracts.results import Choice, Result
 from logitsmith.hosts.vllm import config
 from logitsmith.hosts.vllm.searching.rounds import Rounds
@@ -132,7 +132,7 @@ def _choice(index: int, found: Found, params: SamplingParams, vocabulary: Vocabu
         index,
         text if stops.has_stopped else text + stops.flush(),
         path.token_ids,
-        [token.detail or TokenDetail(token.token_id) for token in path.tokens],
+        path.details,
         finish_reason="stop" if path.has_stopped else "length",
         stop_reason=stops.stop_reason if stops.has_stopped else path.stop_reason,
         score=found.score,

@@ -22,7 +22,7 @@ from logitsmith.params.sampling import sequence_count
 from logitsmith.sampler import Sampler
 from logitsmith.search import Expand, Found, longest_output, proposal
 from logitsmith.text.calls import with_position
-from logitsmith.text.prompts import Prompt, PromptEncoder, cache_salt_of
+from logitsmith.text.prompts import Prompt, PromptEncoder, cache_salt_of, room_for_output
 from logitsmith.text.stops import StopChecker
 
 IDLE_WAIT_SECONDS = 0.005  # how long a step with nothing to run waits for a preparation or for telemetry
@@ -96,11 +96,7 @@ class Engine:
             raise refusal("params", params, "must be SamplingParams")
         prompt_ids, output_ids = self._prompts.encode(prompt)
         params = proposal(self._prompts.params_for(prompt, params))
-        room = self.context - len(prompt_ids)
-        if len(output_ids) + (params.max_tokens != 0) > room:
-            length = len(prompt_ids) + len(output_ids)
-            message = f"prompt: {length:,} tokens leave no room for output in the context of {self.context:,}"
-            raise InvalidRequest(message, "prompt")
+        room = room_for_output(self.context, prompt_ids, output_ids, params)
         if self.sampler.telemetry is None and "req_id" in (params.extra_args or ()):
             _warn_of_no_sink()
         salt = cache_salt_of(prompt)

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 from logitsmith.contracts import Vocabulary
@@ -160,6 +160,16 @@ class PromptEncoder:
         for field, value in (("messages", messages), ("chat_template_kwargs", options)):
             if holds_more_items(value, most):
                 raise InvalidRequest(f"{field}: over {most:,} nested items exceed {self._limit_text} tokens", field)
+
+
+def room_for_output(context: int, prompt_ids: Sized, output_ids: Sized, params: SamplingParams) -> int:
+    """The most tokens that the whole output can have. A request that has no room for another one is refused."""
+    room = context - len(prompt_ids)
+    if len(output_ids) + (params.max_tokens != 0) > room:
+        length = len(prompt_ids) + len(output_ids)
+        message = f"prompt: {length:,} tokens leave no room for output in the context of {context:,}"
+        raise InvalidRequest(message, "prompt")
+    return room
 
 
 def cache_salt_of(prompt: Prompt) -> bytes | None:

@@ -1,6 +1,7 @@
 """What an operator configures, in a host's own config or in the environment."""
 
 import difflib
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -39,6 +40,13 @@ class Settings(pydantic.BaseModel):
     def open_telemetry(self) -> Telemetry | None:
         sink_settings = Settings.model_fields.keys() - {"processors", "backend"}
         return configured(**self.model_dump(include=sink_settings, exclude_none=True))
+
+    def log(self, logger: logging.Logger, processors: list[str]) -> None:
+        """A request's key for a processor that was never loaded is silently ignored, so say which ones were."""
+        for name, meant in self.misspelt_variables().items():
+            logger.warning("logitsmith ignores %r: its setting is %s", name, meant)
+        sink = "a" if self.has_sink else "no"
+        logger.info("logitsmith has the processors %s, and %s telemetry sink", processors, sink)
 
     @classmethod
     def read(cls, given: Any, source: str) -> Self:

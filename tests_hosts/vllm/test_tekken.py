@@ -5,7 +5,7 @@ import pytest
 from logitsmith import Vocabulary
 from logitsmith.contracts.chat import reply_header
 from tests import tokenizer_kinds as kinds
-from tests_hosts import engines
+from tests_hosts.vllm import engines
 
 BYTES = 1000  # the id of byte 0
 

@@ -18,7 +18,7 @@ from logitsmith.testing import check_processor
 from tests import manual
 from tests.plugins.aliasing import SPECIMENS, aliased
 from tests.plugins.parts import FALLING, GREEDY, asking, drawn_from, loaded, softmax, tokens
-from tests_hosts import old_plug_ins, releases
+from tests_hosts.vllm import old_plug_ins, releases
 
 ELSEWHERE = {"NGramPerReqLogitsProcessor": "vllm.model_executor.models.deepseek_ocr"}
 RUNS = {}

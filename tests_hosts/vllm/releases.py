@@ -10,7 +10,7 @@ HOSTS = {
     "v2": "0.32's CPU build, with the V2 runner under Triton's interpreter",
     "latest": "the official 0.35 wheel, with its V2 runner under Triton's interpreter and 0.32's CPU kernels",
 }
-ROOT, UNPACKED = Path(__file__).parents[1], Path(sys.prefix)
+ROOT, UNPACKED = Path(__file__).parents[2], Path(sys.prefix)
 
 
 def select(host):

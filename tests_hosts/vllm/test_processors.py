@@ -10,9 +10,10 @@ from vllm.exceptions import VLLMValidationError
 from logitsmith.hosts.vllm import Processors
 from tests.hosts.parts import VOCAB
 from tests.hosts.request_table import ours
-from tests_hosts import engines, expected
-from tests_hosts.both_routes import CHECKED, GREEDY, BothRoutes
+from tests_hosts import expected
 from tests_hosts.expected import PROMPTS, logged
+from tests_hosts.vllm import engines
+from tests_hosts.vllm.both_routes import CHECKED, GREEDY, BothRoutes
 
 
 @pytest.fixture(scope="module")

@@ -4,11 +4,12 @@ from vllm.exceptions import VLLMValidationError
 from logitsmith.hosts.vllm.v1_plug_ins import V1_MODULE, load_plug_in, optional_module
 from tests.hosts.parts import EOS, VOCAB
 from tests.hosts.request_table import ours
-from tests_hosts import engines, expected
-from tests_hosts.both_routes import CHECKED, GREEDY
+from tests_hosts import expected
 from tests_hosts.expected import PROMPTS
+from tests_hosts.vllm import engines
+from tests_hosts.vllm.both_routes import CHECKED, GREEDY
 
-OLD = ["tests_hosts.old_plug_ins:CountUp", "tests_hosts.old_plug_ins:OnlyEven"]
+OLD = ["tests_hosts.vllm.old_plug_ins:CountUp", "tests_hosts.vllm.old_plug_ins:OnlyEven"]
 
 
 def test_the_removed_module_comes_back_only_when_asked_for(host):

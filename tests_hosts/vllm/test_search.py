@@ -16,8 +16,9 @@ from logitsmith.hosts.vllm.shared import SharedSampler
 from tests import manual
 from tests.hosts import parts
 from tests.hosts.parts import EOS
-from tests_hosts import engines, expected
+from tests_hosts import expected
 from tests_hosts.expected import PROMPTS
+from tests_hosts.vllm import engines
 
 PROMPT = PROMPTS[0] + PROMPTS[1][:5]  # one token short of a block of the cache
 SMC = {"method": "smc", "particles": 3, "block": 2}

@@ -7,8 +7,9 @@ from logitsmith import SamplingParams
 from logitsmith.hosts.vllm import search
 from logitsmith.telemetry import read_jsonl
 from tests.hosts.parts import obeys_checksum
-from tests_hosts import engines, expected
+from tests_hosts import expected
 from tests_hosts.expected import PROMPTS, logged
+from tests_hosts.vllm import engines
 
 
 @pytest.mark.parametrize("route", [engines.PROCESSORS, engines.WORKER], ids=["Processors", "Worker"])

@@ -1,14 +1,8 @@
 """A real model and an example processor, in every engine; and the manual's recipe, over HTTP."""
 
-import contextlib
 import json
 import os
 import shlex
-import signal
-import socket
-import subprocess
-import sys
-import time
 
 import openai
 import pytest
@@ -19,8 +13,9 @@ from logitsmith import LLM, SamplingParams
 from logitsmith.hosts.transformers import decode
 from logitsmith.telemetry import read_valkey
 from tests import manual
-from tests_hosts import engines
-from tests_hosts.releases import ROOT
+from tests_hosts import processes
+from tests_hosts.vllm import engines
+from tests_hosts.vllm.releases import ROOT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {"processors": [f"{ROOT}/examples/prompt_boost.py:PromptBoost"]}
@@ -93,16 +88,11 @@ def server(valkey, tmp_path_factory):
     """The manual's first command, with the options that a small CPU machine needs."""
     command = manual.blocks(PAGE, "sh")[0].replace("\\\n", " ")
     variables, arguments = map(shlex.split, command.split("vllm serve"))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = processes.free_port()
     arguments = ["--model", *arguments, "--host=127.0.0.1", f"--port={port}", *_flags(engines.CRAMPED)]
     environment = os.environ | dict(each.split("=") for each in variables) | {"LOGITSMITH_VALKEY_URL": valkey.url}
     log = tmp_path_factory.mktemp("server") / "log"
-    with _process(["-m", "vllm.entrypoints.openai.api_server", *arguments], environment, log) as process:
-        due = time.monotonic() + 900
-        while "Application startup complete" not in log.read_text():
-            assert process.poll() is None and time.monotonic() < due, log.read_text()
-            time.sleep(0.5)
+    with processes.serving(["-m", "vllm.entrypoints.openai.api_server", *arguments], environment, log):
         yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
 
 
@@ -110,22 +100,6 @@ def _flags(options):
     for name, value in options.items():
         flag = name.replace("_", "-")
         yield {True: f"--{flag}", False: f"--no-{flag}"}[value] if isinstance(value, bool) else f"--{flag}={value}"
-
-
-@contextlib.contextmanager
-def _process(arguments, environment, log):
-    with log.open("w") as output:
-        options = {"cwd": ROOT, "env": environment, "stdout": output, "stderr": output, "process_group": 0}
-        process = subprocess.Popen([sys.executable, *arguments], **options)
-    try:
-        yield process
-    finally:
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(20)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 def complete(server, prompt, xargs, **fields):

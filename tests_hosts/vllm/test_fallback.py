@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pytest
 from vllm.exceptions import VLLMValidationError
 
-from tests_hosts import engines, expected
-from tests_hosts.both_routes import CHECKED, GREEDY
+from tests_hosts import expected
 from tests_hosts.expected import PROMPTS, logged
+from tests_hosts.vllm import engines
+from tests_hosts.vllm.both_routes import CHECKED, GREEDY
 
 
 def test_the_stock_sampler_stays_and_processors_still_run(tiny, log):

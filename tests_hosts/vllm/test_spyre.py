@@ -9,8 +9,9 @@ from vllm.engine.arg_utils import EngineArgs
 
 from logitsmith.hosts.vllm import Processors
 from tests.hosts.parts import VOCAB
-from tests_hosts import expected, releases
-from tests_hosts.both_routes import CHECKED, GREEDY
+from tests_hosts import expected
+from tests_hosts.vllm import releases
+from tests_hosts.vllm.both_routes import CHECKED, GREEDY
 
 ROWS = 4
 

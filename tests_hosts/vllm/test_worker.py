@@ -5,9 +5,10 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from tests.hosts.parts import EOS, VOCAB
 from tests.hosts.request_table import ours
-from tests_hosts import engines, expected
-from tests_hosts.both_routes import GREEDY, BothRoutes
+from tests_hosts import expected
 from tests_hosts.expected import PROMPTS, check_log, logged
+from tests_hosts.vllm import engines
+from tests_hosts.vllm.both_routes import GREEDY, BothRoutes
 
 FULL = {"temperature": 0.8, "top_p": 0.95, "min_p": 0.02, "repetition_penalty": 1.1, "frequency_penalty": 0.2}
 

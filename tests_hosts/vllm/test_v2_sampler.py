@@ -7,7 +7,8 @@ import vllm
 
 from logitsmith import Sampler, SamplingParams
 from tests.hosts.parts import EOS, VOCAB, residue
-from tests_hosts import engines, expected
+from tests_hosts import expected
+from tests_hosts.vllm import engines
 
 PROMPT = [5, 6, 7]
 FIELDS = {"temperature": 0.7, "presence_penalty": 0.5, "logit_bias": {3: 2.0}, "extra_args": {"checksum": 1}}

@@ -1,4 +1,6 @@
-"""What a request gives with no vLLM: the tiny model run on the whole sequence, and a `Sampler` of its own."""
+"""What a request gives with no host: the tiny model run on the whole sequence, and a `Sampler` of its own."""
+
+import dataclasses
 
 import numpy as np
 import pytest
@@ -54,3 +56,9 @@ def check_log(valkey, req_id, prompt, output, temperature=1.0):
     assert trace.log_z == pytest.approx(rows.logsumexp(1).numpy(), abs=1e-3)
     assert trace.log_z_temperature == pytest.approx((rows / temperature).logsumexp(1).numpy(), abs=1e-3)
     assert trace.entropy == pytest.approx(torch.special.entr(rows.softmax(1)).sum(1).numpy(), abs=1e-3)
+
+
+def comparable(choice):
+    """Without the values of its notes, whose probabilities are rounded differently in each host."""
+    details = [dataclasses.replace(detail, notes=list(detail.notes)) for detail in choice.details]
+    return dataclasses.replace(choice, details=details)

@@ -27,11 +27,16 @@ class Completion:
     ) -> None:
         """`output_ids` are tokens to continue from. `max_tokens` counts those too, and `choice` leaves them out."""
         self.sampler, self.prompt_ids, self.given_ids = sampler, list(prompt_ids), list(output_ids)
-        self.choice, self.max_tokens = Choice(index), max_tokens
+        self.choice, self._max_tokens = Choice(index), max_tokens
         self._stops = StopChecker(params, sampler.vocabulary, output_ids, wants_text=wants_text)
         known_ids = without_placeholders(prompt_ids, sampler.vocabulary.size)
         sampler.add(self, params, prompt_ids=known_ids, output_ids=output_ids, choice=index)
         self._end_if_due(processor_stop=None)
+
+    @property
+    def model_input(self) -> list[int]:
+        """What the model reads before the first draw."""
+        return self.prompt_ids + self.given_ids
 
     @property
     def has_ended(self) -> bool:
@@ -58,7 +63,7 @@ class Completion:
         if self._stops.has_stopped or processor_stop:
             self.choice.stop_reason = self._stops.stop_reason if self._stops.has_stopped else processor_stop
             self.end("stop")
-        elif self.max_tokens is not None and self._stops.length >= self.max_tokens:
+        elif self._max_tokens is not None and self._stops.length >= self._max_tokens:
             self.end("length")
 
 

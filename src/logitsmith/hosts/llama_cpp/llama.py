@@ -18,7 +18,7 @@ from logitsmith.hosts.llama_cpp.vocabulary import vocabulary_options
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.params.sampling import with_valid
-from logitsmith.registry.registry import Registry
+from logitsmith.registry.loading import as_list
 from logitsmith.sampler import Sampler, Step
 from logitsmith.search.search import longest_output
 from logitsmith.telemetry import Telemetry
@@ -41,8 +41,8 @@ class Llama(llama_cpp.Llama):  # type: ignore[misc]
     ) -> None:
         super().__init__(os.fspath(model_path), **options)
         self.last_result: Result | None = None
-        self._registry = Registry(processors)
-        self._our_sampler = Sampler(**vocabulary_options(self), processors=self._registry, telemetry=telemetry)
+        self._processors = as_list(processors)
+        self._our_sampler = Sampler(**vocabulary_options(self), processors=self._processors, telemetry=telemetry)
         self._drawing_for: Completion | None = None  # only while the host's loop runs for it
         self._last_step: Step
 
@@ -72,7 +72,7 @@ class Llama(llama_cpp.Llama):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """The host pickles a `Llama` as the arguments of its constructor."""
-        return {**super().__getstate__(), "processors": self._registry, "telemetry": self._our_sampler.telemetry}
+        return {**super().__getstate__(), "processors": self._processors, "telemetry": self._our_sampler.telemetry}
 
     def _complete(
         self,

@@ -19,7 +19,7 @@ from logitsmith.sampler import Step
 class Draws:
     def __init__(self, completion: Completion) -> None:
         self._completion, self._sampler = completion, completion.sampler
-        self._model_input = np.array(completion.prompt_ids + completion.given_ids)
+        self._model_input = np.array(completion.model_input)
         self._given = np.array(completion.given_ids, np.int64)
         self._start: int | None = None  # where the output begins in the hook's `tokens`
         self._steps: dict[int, Step] = {}  # the latest for each position that has not been accepted yet

@@ -40,11 +40,14 @@ def generate(
     try:
         results = admission.admit_all(requests)
         unfinished = [each for each in admission.completions if not each.has_ended]
-        if len(unfinished) > 1 and draft_model is None and max_batch_size > 1:
+        if draft_model is not None:
+            for completion in unfinished:
+                loops.run_with_drafts(model, completion, draft_model, num_draft_tokens)
+        elif min(len(unfinished), max_batch_size) > 1:
             loops.run_batch(model, unfinished, max_batch_size)
         else:
             for completion in unfinished:
-                loops.run_alone(model, completion, draft_model, num_draft_tokens)
+                loops.run_alone(model, completion)
     finally:
         finish_all(admission.completions)
     return results

@@ -17,9 +17,33 @@ from logitsmith.hosts.mlx.model import as_tensor
 from logitsmith.params import limits
 
 _UNUSED_TOKEN = 0  # for a row that has ended or failed, which the model may yet be fed
+_PREFILL_BATCH_SIZE = 8  # mlx-lm's default, below which it would not let the batch size fall
 
 
-def run_alone(model: Any, completion: Completion, draft_model: Any, num_draft_tokens: int) -> None:
+def run_alone(model: Any, completion: Completion) -> None:
+    """Unlike a batch, this works with every kind of KV cache."""
+    stepper = _Stepper(model)
+    hooks = {"logits_processors": [stepper.hook_for(completion)], "sampler": stepper.sample}
+    steps = generate_step(mx.array(completion.model_input), stepper, max_tokens=-1, **hooks)
+    with wired_limit(model, [generation_stream]), closing(steps):
+        while not completion.has_ended:
+            next(steps)
+
+
+def run_batch(model: Any, completions: list[Completion], max_batch_size: int) -> None:
+    stepper = _Stepper(model)
+    sizes = {"completion_batch_size": max_batch_size, "prefill_batch_size": min(max_batch_size, _PREFILL_BATCH_SIZE)}
+    with closing(BatchGenerator(stepper, sampler=stepper.sample, max_tokens=limits.MAX_COUNT, **sizes)) as generator:
+        hooks = [[stepper.hook_for(each)] for each in completions]
+        uids = generator.insert([each.model_input for each in completions], logits_processors=hooks)
+        unfinished = dict(zip(completions, uids, strict=True))
+        while unfinished:
+            generator.next()
+            if ended := stepper.take_ended():
+                generator.remove([unfinished.pop(each) for each in ended])
+
+
+def run_with_drafts(model: Any, completion: Completion, draft_model: Any, num_draft_tokens: int) -> None:
     draws, drawn = Draws(completion), _UNUSED_TOKEN
 
     def draw(tokens: Any, logits: Any) -> Any:
@@ -27,33 +51,16 @@ def run_alone(model: Any, completion: Completion, draft_model: Any, num_draft_to
         drawn = max(draws.draw(draws.output_in(tokens), logits).detail(0).token_id, _UNUSED_TOKEN)
         return logits[:, :1]
 
-    prompt = mx.array(completion.prompt_ids + completion.given_ids)
-    hooks = {"logits_processors": [draw], "sampler": lambda _: mx.array([drawn], mx.uint32)}
-    options = {**hooks, "max_tokens": (completion.max_tokens or 0) - len(completion.given_ids)}
-    if draft_model is None:
-        steps = generate_step(prompt, model, **options)
-    else:
-        steps = speculative_generate_step(prompt, model, draft_model, num_draft_tokens=num_draft_tokens, **options)
+    options = {"logits_processors": [draw], "sampler": lambda _: mx.array([drawn], mx.uint32)}
+    lengths = {"max_tokens": limits.MAX_COUNT, "num_draft_tokens": num_draft_tokens}
+    steps = speculative_generate_step(mx.array(completion.model_input), model, draft_model, **options, **lengths)
     with wired_limit(model, [generation_stream]), closing(steps):
         while not completion.has_ended:
             draws.accept(next(steps)[0])
 
 
-def run_batch(model: Any, completions: list[Completion], max_batch_size: int) -> None:
-    batch = _Batch(model)
-    sizes = {"completion_batch_size": max_batch_size, "prefill_batch_size": min(max_batch_size, 8)}
-    with closing(BatchGenerator(batch, sampler=batch.sample, max_tokens=limits.MAX_COUNT, **sizes)) as generator:
-        prompts = [each.prompt_ids + each.given_ids for each in completions]
-        uids = generator.insert(prompts, logits_processors=[[batch.hook_for(each)] for each in completions])
-        unfinished = dict(zip(completions, uids, strict=True))
-        while unfinished:
-            generator.next()
-            if ended := batch.take_ended():
-                generator.remove([unfinished.pop(each) for each in ended])
-
-
-class _Batch:
-    """Stands for the model, to keep its logits whole: the processor hooks get single rows, which only tell whose."""
+class _Stepper:
+    """Stands for the model, to keep its logits whole: the processor hooks get single rows, and only tell whose."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -78,8 +85,9 @@ class _Batch:
     def sample(self, _: Any) -> Any:
         """One step for all rows. Each has called its hook by now, in order."""
         rows, self._rows = self._rows, []
-        sampler = rows[0].sampler
-        step = sampler.step(as_tensor(self._logits)[:, -1], rows)
+        if rows[0].has_ended:  # `generate_step` takes two steps before its first token. A batch has no such row
+            return mx.array([_UNUSED_TOKEN], mx.uint32)
+        step = rows[0].sampler.step(as_tensor(self._logits)[:, -1], rows)
         for row, completion in enumerate(rows):
             completion.accept(step, row)
         self._ended += [each for each in rows if each.has_ended]

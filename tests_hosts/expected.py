@@ -11,6 +11,7 @@ from logitsmith.telemetry import read_valkey
 from tests.hosts import parts
 from tests.hosts.parts import EOS, VOCAB
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAMES = parts.PROCESSORS
 # Each is longer than a step's budget, and its output crosses into a second block of the cache.
 PROMPTS = [np.random.default_rng(length).integers(EOS, size=length).tolist() for length in (26, 27, 29, 30)]

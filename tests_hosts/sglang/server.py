@@ -63,3 +63,6 @@ def running(model, variables, *flags):
             server = Server(f"http://127.0.0.1:{port}", process, log)
             server.wait_until_it_listens()
             yield server
+            assert process.poll() is None and "logitsmith has met a fault" not in log.read_text(), log.read_text()[
+                -9000:
+            ]

@@ -25,7 +25,6 @@ def server(tiny, valkey):
     with sglang_server.running(tiny, variables, "--chunked-prefill-size=16", "--disable-radix-cache") as running:
         assert running.post("/generate", {"text": "a"}).ok
         yield running
-        assert "logitsmith has met a fault" not in running.log.read_text()
 
 
 def test_every_listener_is_on_loopback(server):

@@ -4,13 +4,10 @@ Under overlap scheduling a step begins before SGLang has added the last step's t
 commits its own draws, and a failure or a stop waits here until SGLang reaches the token that it belongs to.
 """
 
-import logging
 from http import HTTPStatus
 from typing import Any
 
 from sglang.srt.managers.req_types import FINISH_ABORT, BaseFinishReason
-
-logger = logging.getLogger("logitsmith")
 
 
 class ProcessorStop(BaseFinishReason):  # type: ignore[misc]
@@ -24,7 +21,6 @@ class ProcessorStop(BaseFinishReason):  # type: ignore[misc]
 
 
 def fault(cause: str) -> Any:
-    logger.error("a request has failed: %r", cause)
     return FINISH_ABORT(cause, HTTPStatus.INTERNAL_SERVER_ERROR, "InternalServerError")
 
 

@@ -1,5 +1,6 @@
 """A scheduler's step, for the requests that logitsmith takes. Nothing here may raise, since that ends the server."""
 
+import dataclasses
 import logging
 import random
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from sglang.srt.managers.req_types import FINISH_ABORT, FINISH_LENGTH
-from sglang.srt.runtime_context import get_parallel, is_scheduler_io_rank
+from sglang.srt.runtime_context import get_exec, get_parallel, is_scheduler_io_rank
 from sglang.srt.sampling.grammar_mask import apply_grammar_mask
 
 from logitsmith.hosts.common.faults import describe
@@ -53,6 +54,7 @@ class SchedulerStep:
         tokens = to_device([drawn.get(row, self._filler) for row in rows], logits)
         logprobs = Logprobs(logits, rows, tokens, forward_batch) if forward_batch.return_logprob else None
         if len(rows) < len(logits):
+            _drop_our_seeds(forward_batch, batch.reqs, rows)
             all_tokens = run_stock().long().index_copy(0, to_device(rows, logits), tokens)
             if logprobs:
                 logprobs.replace_rows(logits_output)
@@ -69,6 +71,7 @@ class SchedulerStep:
         if req.output_ids and not req.to_finish and (req in self._requests or self._translator.takes(req)):
             ending = self._requests.get(req, SglangRequest()).ending_at(req.output_ids)
         if isinstance(ending, FINISH_ABORT):
+            logger.error("request %r has failed: %r", req.rid, ending.message)
             req.request_finish(ending)
         update_finish_state()
         if isinstance(ending, ProcessorStop) and isinstance(req.finished_reason, FINISH_LENGTH | None):
@@ -146,3 +149,10 @@ class SchedulerStep:
             elif request in stops:
                 request.ending = ProcessorStop(stops[request])
         return {row: token for row, token in zip(requests, tokens, strict=True) if token >= 0}
+
+
+def _drop_our_seeds(forward_batch: Any, reqs: list[Any], our_rows: list[int]) -> None:
+    """One seeded row sends all of a batch down the slow path of SGLang's sampler, though our rows' draws go unused."""
+    seeded_rows = {row for row, req in enumerate(reqs) if req.sampling_params.sampling_seed is not None}
+    if seeded_rows and seeded_rows <= set(our_rows) and not get_exec().deterministic.enable_deterministic_inference:
+        forward_batch.sampling_info = dataclasses.replace(forward_batch.sampling_info, sampling_seeds=None)

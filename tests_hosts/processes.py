@@ -25,7 +25,7 @@ def serving(arguments, environment, log):
     try:
         due = time.monotonic() + 900
         while "Application startup complete" not in log.read_text():
-            assert process.poll() is None and time.monotonic() < due, log.read_text()
+            assert process.poll() is None and time.monotonic() < due, log.read_text()[-9000:]
             time.sleep(0.5)
         yield process
     finally:

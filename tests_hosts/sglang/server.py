@@ -6,6 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import requests
 
 from tests.manual import ROOT
@@ -44,6 +45,11 @@ class Server:
     def tokens(self, prompts, *sampling_params):
         return [reply["output_ids"] for reply in self.generate(prompts, *sampling_params)]
 
+    def listening_addresses(self):
+        parent = psutil.Process(self.process.pid)
+        sockets = [each for one in (parent, *parent.children(recursive=True)) for each in one.net_connections()]
+        return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+
     def wait_until_it_listens(self):
         for _ in range(100):
             with contextlib.suppress(requests.ConnectionError):
@@ -62,6 +68,7 @@ def running(model, variables, *flags):
         with processes.serving(arguments, environment(folder) | variables, log) as process:
             server = Server(f"http://127.0.0.1:{port}", process, log)
             server.wait_until_it_listens()
+            assert server.listening_addresses() == {"127.0.0.1"}
             yield server
             assert process.poll() is None and "logitsmith has met a fault" not in log.read_text(), log.read_text()[
                 -9000:

@@ -15,7 +15,7 @@ BY_RANK = [f"tests_hosts.sglang.by_rank:{name}" for name in ("FailsOnOneRank", "
 @pytest.fixture(scope="module")
 def server(tiny, valkey):
     variables = {"LOGITSMITH_SGLANG": "all", "LOGITSMITH_PROCESSORS": " ".join([*parts.PROCESSORS, *BY_RANK])}
-    variables["LOGITSMITH_VALKEY_URL"] = valkey.url
+    variables |= {"LOGITSMITH_VALKEY_URL": valkey.url, "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
     with running(tiny, variables, "--tp-size=2", "--disable-overlap-schedule") as server:
         yield server
 

@@ -1,6 +1,5 @@
 """One server, with overlap scheduling, that reads prompts in chunks and retracts a request every few steps."""
 
-import psutil
 import pytest
 import torch
 
@@ -27,22 +26,16 @@ def server(tiny, valkey):
         yield running
 
 
-def test_every_listener_is_on_loopback(server):
-    parent = psutil.Process(server.process.pid)
-    sockets = [each for process in (parent, *parent.children(recursive=True)) for each in process.net_connections()]
-    assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
-
-
 def test_the_table_of_requests_gives_what_it_gives_in_llm(server, llm):
     events = last_events(server, TAKEN)
     assert by_name(TAKEN, map(outcome, events)) == by_name(TAKEN, outcomes_in_llm(llm, TAKEN))
 
 
 def test_records_survive_retraction_beside_a_request_that_is_not_ours(server):
-    replies = server.generate(PROMPTS, *[in_sglang(DOUBT)] * 3, STOCK | {"max_new_tokens": 30, "ignore_eos": True})
-    assert any(reply["meta_info"]["num_retractions"] for reply in replies[:3])
-    assert [reply["output_ids"] for reply in replies[:3]] == [expected.tokens(each, DOUBT) for each in PROMPTS[:3]]
-    assert replies[3]["output_ids"][:10] == expected.tokens(PROMPTS[3], GREEDY)
+    stock, *ours = server.generate(PROMPTS, STOCK | {"max_new_tokens": 30, "ignore_eos": True}, *[in_sglang(DOUBT)] * 3)
+    assert any(reply["meta_info"]["num_retractions"] for reply in ours)
+    assert [reply["output_ids"] for reply in ours] == [expected.tokens(each, DOUBT) for each in PROMPTS[1:]]
+    assert stock["output_ids"][:10] == expected.tokens(PROMPTS[0], GREEDY)
 
 
 def test_a_processors_name_turns_it_on_and_other_keys_are_left_alone(server):

@@ -51,13 +51,16 @@ def sampling_with(llm: Any, name: str) -> Iterator[None]:
     sampler.__class__ = ours
 
 
-def speed(llm: Any, prompts: list[str], fields: dict, tokens: int, clock: Callable[[], float]) -> float:
+def generated(llm: Any, prompts: list[str], fields: dict, tokens: int) -> int:
     import vllm
 
     params = vllm.SamplingParams(max_tokens=tokens, ignore_eos=True, **fields)
+    return sum(len(result.outputs[0].token_ids) for result in llm.generate(prompts, params, use_tqdm=False))
+
+
+def speed(llm: Any, prompts: list[str], fields: dict, tokens: int, clock: Callable[[], float]) -> float:
     begun = clock()
-    results = llm.generate(prompts, params, use_tqdm=False)
-    return sum(len(result.outputs[0].token_ids) for result in results) / (clock() - begun)
+    return generated(llm, prompts, fields, tokens) / (clock() - begun)
 
 
 def median_speeds(llm: Any, args: argparse.Namespace) -> dict[tuple[str, str], float]:

@@ -22,8 +22,9 @@ def lines():
     for module in (importlib.import_module("logitsmith" + name) for name in MODULES):
         for name in module.__all__:
             yield from _describe(f"{module.__name__}.{name}", getattr(module, name))
-    # Only vLLM calls these, so their names are all that is public.
-    yield from (f"logitsmith.hosts.vllm.{name}" for name in importlib.import_module("logitsmith.hosts.vllm").__all__)
+    # These cannot be imported without their host. The live tests call them as the manual does.
+    for module in (importlib.import_module(f"logitsmith.hosts.{host}") for host in ("vllm", "llama_cpp", "mlx")):
+        yield from (f"{module.__name__}.{name}" for name in module.__all__)
 
 
 def _describe(path, value):

@@ -63,7 +63,7 @@ class Translator:
             **shared,
             seed=sglang_params.sampling_seed,
             min_tokens=sglang_params.min_new_tokens,
-            stop_token_ids=sorted(token for token in sglang_params.stop_token_ids or () if 0 <= token < vocab_size),
+            stop_token_ids=tuple(token for token in sglang_params.stop_token_ids or () if 0 <= token < vocab_size),
             extra_args=self._extra_args(given, sglang_params.n) or None,
             edited_by="SGLang's grammar" if has_grammar else "",
         )

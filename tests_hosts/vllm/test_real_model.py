@@ -3,6 +3,8 @@
 import json
 import os
 import shlex
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -91,6 +93,7 @@ def server(valkey, tmp_path_factory):
     port = processes.free_port()
     arguments = ["--model", *arguments, "--host=127.0.0.1", f"--port={port}", *_flags(engines.CRAMPED)]
     environment = os.environ | dict(each.split("=") for each in variables) | {"LOGITSMITH_VALKEY_URL": valkey.url}
+    environment["LOGITSMITH_PROCESSORS"] += " tests_hosts.vllm.gated:Gated"
     log = tmp_path_factory.mktemp("server") / "log"
     with processes.serving(["-m", "vllm.entrypoints.openai.api_server", *arguments], environment, log):
         yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
@@ -140,3 +143,16 @@ def test_bad_arguments_are_a_400_and_the_server_lives(server, xargs, message):
     with pytest.raises(openai.BadRequestError, match=message):
         complete(server, "a", xargs)
     assert complete(server, "a", {}, max_tokens=1)[0].token_ids
+
+
+def test_the_server_answers_others_during_a_slow_prepare_and_then_refuses_it(server, tmp_path):
+    """On a blocked loop, the other request would get its answer only after this one had missed its deadline."""
+    assert complete(server, "a", {}, max_tokens=1)[0].token_ids
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(complete, server, "a", {"gated": json.dumps({"folder": str(tmp_path)})})
+        while not (tmp_path / "began").exists() and not slow.done():
+            time.sleep(0.01)
+        assert complete(server, "a", {}, max_tokens=1)[0].token_ids
+        (tmp_path / "go").touch()
+        with pytest.raises(openai.BadRequestError, match=r"gated: .*as asked"):
+            slow.result()

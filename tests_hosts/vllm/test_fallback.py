@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import pytest
 from vllm.exceptions import VLLMValidationError
 
+from logitsmith import InvalidRequest, SamplingParams
+from logitsmith.hosts.vllm import search
 from tests_hosts import expected
 from tests_hosts.expected import PROMPTS, logged
 from tests_hosts.vllm import engines
@@ -50,6 +52,39 @@ def test_the_reason_is_logged_once(tiny, log, options, device, reason):
     assert take_over(SimpleNamespace(sampler=object()), config) is None
     (message,) = log
     assert reason in message
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"runner": "pooling"}, "Pooling models do not support custom logits processors"),
+        ({"return_sampling_mask": True, "logprobs_mode": "processed_logprobs"}, "not support custom logits processors"),
+    ],
+)
+def test_vllm_will_not_start_with_processors_under(tiny, host, options, message):
+    if host == "v1" and "return_sampling_mask" in options:
+        pytest.skip("only the V2 runner has sampling masks")
+    with pytest.raises(ValueError, match=message), engines.running(tiny, engines.WORKER, {}, **options):
+        pass
+
+
+def test_a_watermark_is_kept_or_the_request_is_refused(tiny, host, log):
+    if host == "v1":
+        pytest.skip("only the V2 runner has a watermark")
+    with engines.running(tiny, engines.WORKER, {}, watermark_config={"key": 1, "context_width": 1}) as engine:
+        assert log == ["logitsmith keeps vLLM's own sampler, because vLLM's watermark is on"]
+        # The key and the token before decide a watermarked token, so seeds that agree on the first agree on the rest.
+        first = {"processors": {"golden_token_injector": {"expected_token_ids": [7]}}, "typical_p": 0.99}
+        marked = [{"seed": seed, "max_tokens": 4, "extra_args": {"logitsmith": first}} for seed in (1, 2)]
+        outputs = engine.tokens([[1]] * 4, *marked, *(each | {"watermarking": False} for each in marked))
+        assert outputs[0] == outputs[1] and outputs[2] != outputs[3]
+
+        drawn_by_us = {"max_tokens": 2, "seed": 1, "extra_args": {"logitsmith": {"mirostat": 2}}}
+        with pytest.raises(VLLMValidationError, match="watermark would be lost"):
+            engine.tokens([[1]], drawn_by_us)
+        assert len(engine.tokens([[1]], drawn_by_us | {"watermarking": False})[0]) == 2
+        with pytest.raises(InvalidRequest, match="a search cannot run with vLLM's watermark"):
+            search(engine.llm, "a", SamplingParams(search={"method": "smc"}))
 
 
 def test_a_gpu_back_end_serves_the_worker(tiny, host):

@@ -59,6 +59,11 @@ def _shards_sampling(vllm_config: Any) -> bool:
     return bool(getattr(vllm_config.parallel_config, "enable_batch_sharded_sampling", False))
 
 
+def watermark(vllm_config: Any) -> Any:
+    """The settings of vLLM's watermark, or None if it is off."""
+    return getattr(vllm_config, "watermark_config", None)
+
+
 def is_ours(entry: Any) -> bool:
     """Whether a class, or the name of one, is from this package."""
     return str(getattr(entry, "__module__", entry)).startswith("logitsmith.hosts.vllm")
@@ -73,7 +78,7 @@ def obstacle_to_worker(vllm_config: Any) -> str | None:
         "speculative decoding is on": vllm_config.speculative_config,
         "this is a pooling model": model.runner_type == "pooling",
         f"logprobs_mode is {model.logprobs_mode}": model.logprobs_mode != "raw_logprobs",
-        "vLLM's watermark is on": getattr(vllm_config, "watermark_config", None),
+        "vLLM's watermark is on": watermark(vllm_config),
         "return_sampling_mask is on": getattr(model, "return_sampling_mask", False),
         "batch-sharded sampling is on": _shards_sampling(vllm_config),
         "--logits-processors names other classes": not all(map(is_ours, model.logits_processors or ())),
@@ -91,6 +96,7 @@ def obstacle_to_search(vllm_config: Any) -> str | None:
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "data parallelism": parallel.data_parallel_size > 1,
         "batch-sharded sampling": _shards_sampling(vllm_config),
+        "vLLM's watermark, which its tokens would lack": watermark(vllm_config),
         "skip_tokenizer_init": model.skip_tokenizer_init,
     }
     return next((f"a search cannot run with {name}" for name, found in obstacles.items() if found), None)

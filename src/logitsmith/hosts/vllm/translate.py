@@ -4,7 +4,7 @@ from typing import Any
 
 from logitsmith.batch import alias_vllm
 from logitsmith.contracts.processor import overrides
-from logitsmith.hosts.common.handover import PENALTIES
+from logitsmith.hosts.common.handover import PENALTIES, Handover, choose_handover
 from logitsmith.hosts.vllm import config, v1_plug_ins
 from logitsmith.hosts.vllm.searching.messages import ticket_of
 from logitsmith.params import InvalidRequest, SamplingParams, limits
@@ -12,6 +12,7 @@ from logitsmith.params.errors import one_line, refusal
 from logitsmith.params.hosted import HostedParams
 from logitsmith.params.sampling import NESTED_KEY, in_stages, nested_fields
 from logitsmith.registry.registry import Registry
+from logitsmith.sampler import Sampler
 from logitsmith.telemetry import target
 
 # Fields that mean the same in vLLM, in the order of its pipeline.
@@ -50,6 +51,7 @@ class Translator:
         settings = self.settings = config.read_settings(vllm_config)
         self._vocab_size = vllm_config and vllm_config.model_config.get_vocab_size()
         self._obstacle_to_telemetry = vllm_config and config.obstacle_to_telemetry(vllm_config)
+        self._watermark = config.watermark(vllm_config)
         if settings.alias_v1:
             alias_vllm()
         # Each of the operator's processors, with its class if it is a plug-in written for vLLM's V1 interface.
@@ -89,6 +91,33 @@ class Translator:
             "logprobs": None if scored_by_vllm(vllm_params) else vllm_params.logprobs,
         }
         return self._params(vllm_params, own, (*_MASKS, *PENALTIES, *_DRAW))
+
+    def is_watermarked(self, vllm_params: Any, params: SamplingParams) -> bool:
+        """Whether vLLM is to watermark the request's tokens. It does so as it draws, so ours would have no mark."""
+        if self._watermark is None or getattr(vllm_params, "trace_decode_token_ids", None) is not None:
+            return False
+        opts_out = getattr(vllm_params, "watermarking", None) is False and not self._enforces_watermark
+        samples_later = params.after_thinking and params.after_thinking.given().get("temperature")
+        return not opts_out and bool(params.temperature or samples_later)
+
+    def require_watermark_kept(self, vllm_params: Any, params: SamplingParams, sampler: Sampler) -> None:
+        """Refuse a watermarked request if its parameters show that `Processors` would draw its tokens."""
+        if not self.is_watermarked(vllm_params, params) or not self.changes_tokens(vllm_params):
+            return
+        handover = choose_handover(sampler, params, AFTER_V2_PLUG_INS)  # only the V2 runner has a watermark
+        causes = {
+            "a processor that observes tokens": _is_observed(self.registry, params),
+            "after_thinking": params.after_thinking and params.after_thinking.given(),
+            "a further sampler together with top_p or min_p": handover is Handover.TOKEN,
+        }
+        if cause := next((cause for cause, found in causes.items() if found), None):
+            remedy = "the server enforces it" if self._enforces_watermark else "set watermarking to false to go without"
+            message = f"watermarking: vLLM's watermark would be lost, as logitsmith draws the tokens for {cause}"
+            raise InvalidRequest(f"{message}; {remedy}", "watermarking")
+
+    @property
+    def _enforces_watermark(self) -> bool:
+        return bool(getattr(self._watermark, "enforce", False))
 
     def _params(self, vllm_params: Any, own: dict[str, Any], shared: tuple[str, ...]) -> SamplingParams:
         for plug_in in self.plug_ins:

@@ -109,6 +109,7 @@ class _Validator:
         if self._has_worker:
             return self._sampler.prepare(self._translator.for_worker(vllm_params))
         params = self._translator.for_processors(vllm_params)
+        self._translator.require_watermark_kept(vllm_params, params, self._sampler)
         return self._sampler.prepare(params)
 
     @functools.cached_property

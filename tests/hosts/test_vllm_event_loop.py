@@ -27,6 +27,7 @@ class Gated(Processor):
         cls.calls.append(config)
         cls.began.set()
         if not cls.gate.wait(PATIENCE):
+            cls.gate.set()  # or else each later request would wait as long
             raise ValueError("the loop was blocked")
         if config.is_bad:
             raise ValueError("as asked")

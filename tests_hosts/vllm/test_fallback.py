@@ -61,11 +61,13 @@ def test_the_reason_is_logged_once(tiny, log, options, device, reason):
         ({"return_sampling_mask": True, "logprobs_mode": "processed_logprobs"}, "not support custom logits processors"),
     ],
 )
-def test_vllm_will_not_start_with_processors_under(tiny, host, options, message):
+def test_where_vllm_takes_no_logits_processor_only_the_worker_starts(tiny, host, log, options, message):
     if host == "v1" and "return_sampling_mask" in options:
         pytest.skip("only the V2 runner has sampling masks")
     with pytest.raises(ValueError, match=message), engines.running(tiny, engines.WORKER, {}, **options):
         pass
+    with engines.running(tiny, {"worker_cls": engines.WORKER["worker_cls"]}, {}, **options):
+        assert "its processors and telemetry are off" in log[-1]
 
 
 def test_a_watermark_is_kept_or_the_request_is_refused(tiny, host, log):

@@ -30,6 +30,7 @@ $(HOSTS_VENV)/installed: tests_hosts/vllm/requirements.txt tests_hosts/vllm/whee
 	$(call pip_in,$(@D)) install --no-deps --editable .
 	$(PYTHON) -m zipfile --extract $(@D)/wheels/vllm-*.whl $(@D)/latest
 	$(PYTHON) -m zipfile --extract $(@D)/wheels/vllm_spyre-*.whl $(@D)/spyre
+	$(PYTHON) -m zipfile --extract $(@D)/wheels/sendnn_inference-*.whl $(@D)/sendnn
 	rm -r $(@D)/wheels
 	touch $@
 

@@ -4,16 +4,16 @@ from typing import Any
 
 from logitsmith.batch import alias_vllm
 from logitsmith.contracts.processor import overrides
+from logitsmith.hosts.common import arguments
 from logitsmith.hosts.common.handover import PENALTIES, Handover, choose_handover
 from logitsmith.hosts.vllm import config, v1_plug_ins
 from logitsmith.hosts.vllm.searching.messages import ticket_of
 from logitsmith.params import InvalidRequest, SamplingParams, limits
 from logitsmith.params.errors import one_line, refusal
 from logitsmith.params.hosted import HostedParams
-from logitsmith.params.sampling import NESTED_KEY, in_stages, nested_fields
+from logitsmith.params.sampling import in_stages
 from logitsmith.registry.registry import Registry
 from logitsmith.sampler import Sampler
-from logitsmith.telemetry import target
 
 # Fields that mean the same in vLLM, in the order of its pipeline.
 _MASKS = ("allowed_token_ids", "logit_bias", "min_tokens")
@@ -25,7 +25,7 @@ _APPLIED_BY_VLLM = {
     *(*_MASKS, *PENALTIES, *_DRAW, *in_stages("engine")),
     *("bad_words", "structured_outputs", "logprobs", "prompt_logprobs"),
 }
-_UNAVAILABLE = {
+_REFUSED = dict.fromkeys(_APPLIED_BY_VLLM, "is applied by vLLM, so set vLLM's own parameter") | {
     "logprobs_mode": "is set for the whole engine in vLLM, with --logprobs-mode",
     "structured_outputs_after_thinking": "is set for the whole engine in vLLM, with --reasoning-parser",
     "strip_prefix_space": "cannot change the text that vLLM returns",
@@ -40,7 +40,9 @@ _DRAWN_BY_VLLM = ("thinking_token_budget", "trace_decode_token_ids")
 # What vLLM applies to the logits before it calls a sampler, and before it calls a plug-in in either interface.
 _BEFORE_SAMPLERS = ("structured_outputs",)
 _BEFORE_PLUG_INS = (*_BEFORE_SAMPLERS, *_MASKS, "bad_words", *PENALTIES)
-_STOPPING = ("confidence_stop", "repetition_detection")
+_REFUSED_WITH_IGNORE_EOS = dict.fromkeys(
+    ("confidence_stop", "repetition_detection"), "can end a request in vLLM only with EOS, which ignore_eos ignores"
+)
 
 
 class Translator:
@@ -59,14 +61,14 @@ class Translator:
         self.plug_ins = [plug_in for _, plug_in in self.entries if plug_in]
         self.registry = Registry(entry for entry, plug_in in self.entries if not plug_in)
         self.sees_batches = bool(self.plug_ins or self.registry.batch_processors)
-        self._for_everyone = self.sees_batches or any(each.always for each in self.registry.by_name.values())
+        self._for_everyone = bool(self.plug_ins) or arguments.acts_on_every_request(self.registry)
 
     def is_used_by(self, vllm_params: Any) -> bool:
         return self.changes_tokens(vllm_params) or self._asks_for_a_log(vllm_params) or bool(ticket_of(vllm_params))
 
     def changes_tokens(self, vllm_params: Any) -> bool:
         """Whether a processor or field of ours acts on the request, as opposed to its only being logged."""
-        return self._for_everyone or not {NESTED_KEY, *self.registry.by_name}.isdisjoint(_extra(vllm_params))
+        return self._for_everyone or arguments.names_ours(_extra(vllm_params), self.registry)
 
     def for_processors(self, vllm_params: Any, host_fields: tuple[str, ...] = AFTER_V2_PLUG_INS) -> SamplingParams:
         """Our own fields, and the `host_fields`, which vLLM has yet to apply when it calls a plug-in."""
@@ -126,36 +128,24 @@ class Translator:
             except Exception as error:
                 raise InvalidRequest(f"{plug_in.__name__}: {one_line(error)}", "extra_args") from error
         given = {name: getattr(vllm_params, name) for name in shared}
-        given["extra_args"] = self._arguments(vllm_params) | self._log_keys(vllm_params) or None
+        given["extra_args"] = self._extra_args(vllm_params) or None
         if self.plug_ins:
             return v1_plug_ins.WithVllmParams(**own, **given, vllm_params=vllm_params)
         return HostedParams(**own, **given)
 
-    def _arguments(self, vllm_params: Any) -> dict[str, Any]:
-        """Keys that are not ours may hold any Python object, so they are kept only for installed batch processors."""
-        if self.registry.batch_processors:
-            return {key: value for key, value in _extra(vllm_params).items() if key not in (NESTED_KEY, *target.KEYS)}
-        return {key: value for key, value in _extra(vllm_params).items() if key in self.registry.by_name}
-
     def _asks_for_a_log(self, vllm_params: Any) -> bool:
-        """With no sink, a bare `req_id` is taken to be for someone else, as are all the keys beside a V1 plug-in."""
-        given = _extra(vllm_params)
-        flagged = not self.plug_ins and any(given.get(flag) == 1 for flag in target.FLAGS)
-        return given.get("req_id") is not None and (self.settings.has_sink or flagged)
+        """With no sink, all the keys are taken to be for a V1 plug-in if there is one."""
+        has_sink = self.settings.has_sink
+        return (has_sink or not self.plug_ins) and arguments.asks_for_a_log(_extra(vllm_params), has_sink=has_sink)
 
-    def _log_keys(self, vllm_params: Any) -> dict[str, Any]:
-        if not self._asks_for_a_log(vllm_params):
-            return {}
-        keys = {key: value for key, value in _extra(vllm_params).items() if key in target.KEYS}
-        target.target_of(keys)
-        obstacles = {
-            "needs a server with LOGITSMITH_VALKEY_URL or LOGITSMITH_TELEMETRY_FILE": not self.settings.has_sink,
-            f"cannot be logged under {self._obstacle_to_telemetry}": self._obstacle_to_telemetry,
-            "needs n=1 in vLLM, whose choices would share the key": vllm_params.n > 1,
-        }
-        if reason := next((reason for reason, found in obstacles.items() if found), None):
-            raise refusal("extra_args.req_id", keys["req_id"], reason)
-        return keys
+    def _extra_args(self, vllm_params: Any) -> dict[str, Any]:
+        given = _extra(vllm_params)
+        extra_args = arguments.processor_arguments(given, self.registry)
+        if self._asks_for_a_log(vllm_params):
+            extra_args |= arguments.log_keys(
+                given, has_sink=self.settings.has_sink, choices=vllm_params.n, obstacle=self._obstacle_to_telemetry
+            )
+        return extra_args
 
 
 def _extra(vllm_params: Any) -> dict[str, Any]:
@@ -185,13 +175,5 @@ def scored_by_vllm(vllm_params: Any) -> bool:
 
 
 def _own_fields(vllm_params: Any, also_refused: dict[str, str]) -> dict[str, Any]:
-    own = nested_fields(vllm_params.extra_args)
-    for name, value in own.items():
-        reason = "is applied by vLLM, so set vLLM's own parameter" if name in _APPLIED_BY_VLLM else None
-        if name in _STOPPING and vllm_params.ignore_eos:
-            reason = "can end a request in vLLM only with EOS, which ignore_eos ignores"
-        if name not in SamplingParams.model_fields and name in HostedParams.model_fields:
-            reason = "unknown field"
-        if reason := _UNAVAILABLE.get(name) or reason or also_refused.get(name):
-            raise refusal(f"extra_args.{NESTED_KEY}.{name}", value, reason)
-    return own
+    refused = also_refused | _REFUSED | (_REFUSED_WITH_IGNORE_EOS if vllm_params.ignore_eos else {})
+    return arguments.own_fields(_extra(vllm_params), refused)

@@ -72,9 +72,7 @@ class _Validator:
 
     def preload(self) -> None:
         """Copy and read the tokenizer now. That holds the GIL, so even on a thread it would stall the streams."""
-        with contextlib.suppress(
-            ValueError
-        ):  # a tokenizer that we cannot read must fail only the requests that need it
+        with contextlib.suppress(ValueError):  # an unreadable tokenizer must fail only the requests that need it
             _ = self._sampler.vocabulary.token_bytes
 
     def is_used_by(self, vllm_params: Any) -> bool:

@@ -115,6 +115,17 @@ def test_a_call_without_sampling_params_is_the_hosts_own_even_beside_an_open_str
     assert plain.last_result.choices[0].finish_reason == "abort" and len(plain._our_sampler) == 0
 
 
+def test_a_stream_goes_on_unchanged_after_another_call(llama):
+    output = expected.tokens(PROMPTS[0], DOUBT)
+    expect_drafts(llama, PROMPTS[0], output)
+    stream = llama(PROMPTS[0], sampling_params=SamplingParams(**DOUBT, logprobs=0), stream=True)
+    next(stream)
+    result = llama.last_result
+    for _ in stream:
+        llama(PROMPTS[1], max_tokens=2)
+    assert result.choices[0].token_ids == output
+
+
 def test_a_chat_has_only_our_settings_and_may_stream(plain):
     params = SamplingParams(seed=2, structured_outputs={"regex": "é[a-z]{9}"}, logprobs=1)
     (reply,) = plain.create_chat_completion(HELLO, sampling_params=params)["choices"]
@@ -132,11 +143,14 @@ def test_the_calls_own_limits_count_too(plain):
     assert len(tokens(plain, [1] * 253, ignore_eos=True)) == 3
 
 
-def test_the_hosts_seed_repeats_a_run_whose_requests_have_none(path):
-    runs = [
-        [tokens(llama, [1], max_tokens=8) for _ in "ab"] for llama in (Llama(path, seed=7, **OPTIONS) for _ in "ab")
-    ]
-    assert runs[0] == runs[1] and runs[0][0] != runs[0][1]
+@pytest.mark.parametrize("seed", [0, 7])
+def test_the_hosts_seed_repeats_a_run_whose_requests_have_none_with_or_without_a_cache(path, seed):
+    runs = []
+    for cache in (None, llama_cpp.LlamaRAMCache()):
+        llama = Llama(path, seed=seed, **OPTIONS)
+        llama.set_cache(cache)
+        runs.append([tuple(tokens(llama, prompt, max_tokens=8)) for prompt in PROMPTS[:2] * 3])
+    assert runs[0] == runs[1] and len(set(runs[0])) == 6
 
 
 def test_the_hosts_prompt_cache_spares_reading_a_prompt_again(path, monkeypatch):
@@ -196,12 +210,24 @@ def test_what_would_go_unused_is_refused_at_the_call(plain, fields, arguments, m
 
 def test_a_chats_grammars_are_refused(plain):
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
-    for arguments in ({"response_format": {"type": "json_object"}}, {"tools": tools, "tool_choice": tools[0]}):
+    for arguments in (
+        {"response_format": {"type": "json_object"}},
+        *({"tools": tools, "tool_choice": each} for each in (tools[0], "required")),
+    ):
         with pytest.raises(InvalidRequest, match="use structured_outputs"):
             plain.create_chat_completion(HELLO, sampling_params=SamplingParams(), **arguments)
 
 
-@pytest.mark.parametrize(("prompt", "message"), [("", "must not be empty"), ([1] * 256, "no room for output")])
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ("", "not empty"),
+        (b"a", "must be text"),
+        ([1, -1], "must be integers"),
+        (["a"], "must be integers"),
+        ([1] * 256, "no room for output"),
+    ],
+)
 def test_a_bad_prompt_is_refused(plain, prompt, message):
     with pytest.raises(InvalidRequest, match=message):
         tokens(plain, prompt)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from mlx_lm.generate import BatchGenerator
+from mlx_lm.models import gemma3_text, gpt2
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_sampler
 
@@ -109,7 +110,8 @@ def test_mlxs_seed_repeats_a_run_whose_requests_have_none(loaded):
         ({"prompt_logprobs": 1}, {}, "not available in mlx-lm"),
         ({"processors": {"absent": {}}}, {}, "must name one of"),
         ({}, {"sampler": make_sampler(0.5)}, "settings go in SamplingParams"),
-        ({}, {"sampler": Sampler(VOCAB)}, "the model's tokenizer"),
+        ({}, {"sampler": Sampler(VOCAB, eos_token_ids=EOS)}, "tokenizer=tokenizer"),
+        ({}, {"sampler": Sampler(VOCAB, tokenizer=parts.tokenizer_with_end())}, r"eos_token_ids=\[256\]"),
         ({}, {"max_batch_size": 0}, "max_batch_size"),
     ],
 )
@@ -122,6 +124,23 @@ def test_a_refused_call_leaves_nothing_in_the_sampler(loaded, logging_sampler):
     with pytest.raises(InvalidRequest, match="must not be empty"):
         generate(*loaded, [[1], []], sampler=logging_sampler)
     assert len(logging_sampler) == 0
+
+
+def test_drafts_must_fit_a_sliding_window(loaded):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "num_attention_heads": 2, "vocab_size": VOCAB}
+    layers = {"num_hidden_layers": 2, "sliding_window": 8, "sliding_window_pattern": 2}
+    model = gemma3_text.Model(gemma3_text.ModelArgs("gemma3_text", **sizes, **layers))
+    short = SamplingParams(seed=1, max_tokens=4)
+    assert generate(model, loaded[1], [1], short, draft_model=loaded[0]) == generate(model, loaded[1], [1], short)
+    with pytest.raises(InvalidRequest, match="sliding window of 8"):
+        generate(model, loaded[1], [1, 2], short, draft_model=loaded[0])
+
+
+def test_an_output_stays_within_a_context_of_another_name(loaded):
+    sizes = {"n_ctx": 8, "n_positions": 8, "n_embd": 8, "n_head": 1, "n_layer": 1, "layer_norm_epsilon": 1e-5}
+    model = gpt2.Model(gpt2.ModelArgs("gpt2", vocab_size=VOCAB, **sizes))
+    (result,) = generate(model, loaded[1], [1, 2], SamplingParams(ignore_eos=True))
+    assert len(result.choices[0].token_ids) == 6
 
 
 def adapter_for(loaded, prompt, fields, **options):
@@ -172,9 +191,14 @@ def test_the_adapter_knows_the_part_of_the_prompt_that_is_in_a_cache(loaded):
 def test_the_adapter_refuses_what_it_cannot_follow(loaded):
     with pytest.raises(InvalidRequest, match="stop: is left to mlx-lm"):
         adapter_for(loaded, [1], {"stop": "a"})
+    for prompt in ([], [1, VOCAB], [[1]], "text"):
+        with pytest.raises(InvalidRequest, match="prompt_ids"):
+            adapter_for(loaded, prompt, {})
     with pytest.raises(ValueError, match="one for each request"):
         mlx_lm.batch_generate(*loaded, PROMPTS[:2], logits_processors=[adapter_for(loaded, PROMPTS[0], {})])
     adapter = adapter_for(loaded, [1], {"allowed_token_ids": [5]})
     streamed(loaded, [1], adapter)
+    with pytest.raises(ValueError, match="one for each request"):
+        streamed(loaded, [1, *[5] * LENGTH, 7, 8], adapter)  # as for a chat's next turn
     with pytest.raises(ValueError, match="not the one that logitsmith drew"):
         adapter.finish([5, 6])

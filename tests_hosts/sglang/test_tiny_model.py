@@ -80,10 +80,23 @@ def test_logprobs_are_sglangs_after_the_temperature(server, neighbours):
         assert len(info["input_token_logprobs"]) == len(prompt)
 
 
-def test_a_fault_is_a_500_with_its_cause_and_the_server_lives(server):
-    response = server.post("/generate", _body(in_sglang({"processors": {"fail_at": {"position": 2}}})))
+@pytest.mark.parametrize("grammar", [{}, {"regex": "[a-z]{20}"}], ids=["free", "under its grammar"])
+@pytest.mark.parametrize("position", [0, 2])
+def test_a_fault_is_a_500_with_its_cause_and_the_server_lives(server, position, grammar):
+    response = server.post("/generate", _body(in_sglang({"processors": {"fail_at": {"position": position}}}) | grammar))
     assert response.status_code == 500 and "'fail_at' failed: RuntimeError: as asked" in response.text
     assert server.tokens(PROMPTS, in_sglang(GREEDY)) == [expected.tokens(PROMPTS[0], GREEDY)]
+
+
+def test_a_processor_can_stop_a_request_under_sglangs_grammar(server):
+    fields = {"allowed_token_ids": LETTERS.encode("a"), "repetition_detection": {"max_pattern_size": 1, "min_count": 3}}
+    stopped, _ = server.generate(PROMPTS, in_sglang(fields) | {"regex": "[a-z]{20}"}, STOCK | {"regex": "[0-9]{9}"})
+    assert (stopped["text"], stopped["meta_info"]["finish_reason"]["type"]) == ("aaa", "stop")
+
+
+def test_minus_one_is_a_seed_as_it_is_in_sglang(server):
+    first, second = server.tokens(PROMPTS[:1] * 2, *[in_sglang({"seed": -1})] * 2)
+    assert first == second
 
 
 def test_a_fault_in_the_step_after_the_end_changes_nothing(server):

@@ -130,10 +130,7 @@ class PromptEncoder:
             raise refusal(field, ids, f"must be {'text or ' if field == 'prompt' else ''}a list of token ids")
         if len(ids) > self._limit:
             raise InvalidRequest(f"{field}: {len(ids):,} tokens exceed {self._limit_text}", field)
-        for token_id in itertools.chain.from_iterable(slices(ids)):
-            if isinstance(token_id, bool) or not hasattr(token_id, "__index__") or not 0 <= token_id < self._size:
-                raise refusal(field, token_id, f"token ids must be integers in [0, {self._size})")
-        return list(map(operator.index, ids))
+        return checked_token_ids(field, ids, self._size)
 
     def _conversation_ids(self, messages: Any, options: Any) -> list[int]:
         options = {} if options is None else options
@@ -160,6 +157,13 @@ class PromptEncoder:
         for field, value in (("messages", messages), ("chat_template_kwargs", options)):
             if holds_more_items(value, most):
                 raise InvalidRequest(f"{field}: over {most:,} nested items exceed {self._limit_text} tokens", field)
+
+
+def checked_token_ids(field: str, ids: Sequence[Any], vocab_size: int) -> list[int]:
+    for token_id in itertools.chain.from_iterable(slices(ids)):
+        if isinstance(token_id, bool) or not hasattr(token_id, "__index__") or not 0 <= token_id < vocab_size:
+            raise refusal(field, token_id, f"token ids must be integers in [0, {vocab_size})")
+    return list(map(operator.index, ids))
 
 
 def room_for_output(context: int, prompt_ids: Sized, output_ids: Sized, params: SamplingParams) -> int:

@@ -1,13 +1,15 @@
 """One choice of a request, in a host that leaves both the draw and the stop rules to logitsmith."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 from logitsmith.contracts.results import Choice, FinishReason
 from logitsmith.hosts.common.rows import without_placeholders
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
+from logitsmith.params.sampling import with_valid
 from logitsmith.sampler import Sampler, Step
+from logitsmith.text.prompts import room_for_output
 from logitsmith.text.stops import StopChecker
 
 
@@ -22,12 +24,11 @@ class Completion:
         output_ids: Sequence[int] = (),
         *,
         index: int = 0,
-        max_tokens: int | None,
         wants_text: bool = True,
     ) -> None:
         """`output_ids` are tokens to continue from. `max_tokens` counts those too, and `choice` leaves them out."""
         self.sampler, self.prompt_ids, self.given_ids = sampler, list(prompt_ids), list(output_ids)
-        self.choice, self._max_tokens = Choice(index), max_tokens
+        self.choice, self.max_tokens = Choice(index), params.max_tokens
         self._stops = StopChecker(params, sampler.vocabulary, output_ids, wants_text=wants_text)
         known_ids = without_placeholders(prompt_ids, sampler.vocabulary.size)
         sampler.add(self, params, prompt_ids=known_ids, output_ids=output_ids, choice=index)
@@ -63,7 +64,7 @@ class Completion:
         if self._stops.has_stopped or processor_stop:
             self.choice.stop_reason = self._stops.stop_reason if self._stops.has_stopped else processor_stop
             self.end("stop")
-        elif self._max_tokens is not None and self._stops.length >= self._max_tokens:
+        elif self.max_tokens is not None and self._stops.length >= self.max_tokens:
             self.end("length")
 
 
@@ -78,6 +79,14 @@ def finish_all(completions: Iterable[Completion]) -> None:
     for choice, receipt in receipts:
         if receipt is not None and receipt.wait():
             choice.telemetry_lost = receipt.lost
+
+
+def within_context(params: SamplingParams, context: int, prompt_ids: Sized, output_ids: Sized = ()) -> SamplingParams:
+    """`params` with a `max_tokens` that fits, or a refusal if no token does."""
+    room = room_for_output(context, prompt_ids, output_ids, params)
+    return (
+        params if params.max_tokens is not None and params.max_tokens <= room else with_valid(params, max_tokens=room)
+    )
 
 
 def check_params(params: Any, host: str) -> None:

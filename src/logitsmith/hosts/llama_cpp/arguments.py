@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from logitsmith.params import SamplingParams
+from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
 
 COMPLETION = ("prompt", "stream", "model", "max_tokens", "stop", "stopping_criteria")
@@ -22,18 +22,25 @@ _REASONS = {
 
 def given_arguments(method: Callable[..., Any], allowed: tuple[str, ...], *args: Any, **named: Any) -> dict[str, Any]:
     """The arguments of a call to one of llama-cpp-python's methods, by name, if none of them would go unused."""
-    signature = inspect.signature(method)
-    given = signature.bind(*args, **named).arguments
+    given = inspect.signature(method).bind(*args, **named).arguments
     for name, value in given.items():
-        if name not in allowed and value is not None and not (name == "echo" and not value):
+        changes_nothing = value is None or value is False or value == {"type": "text"}
+        if name not in allowed and not changes_nothing:
             raise refusal(name, value, _REASONS.get(name, "belongs in sampling_params when that is given"))
     return {name: value for name, value in given.items() if name in allowed}
+
+
+def check_chat(params: SamplingParams, given: dict[str, Any]) -> None:
+    if params.ignore_eos:
+        raise refusal("ignore_eos", True, "cannot be used in a chat, whose handler stops at EOS")
+    if given.get("tool_choice") == "required":
+        raise refusal("tool_choice", "required", _NO_GRAMMAR)
 
 
 def from_chat_handler(named: dict[str, Any]) -> dict[str, Any]:
     """What counts of a chat handler's call for a completion. Its sampling arguments are only the host's defaults."""
     if named.get("grammar") is not None:
-        raise refusal("tool_choice", "a grammar", _NO_GRAMMAR)
+        raise InvalidRequest(f"tools: this chat format calls them with a grammar, which {_NO_GRAMMAR}", "tools")
     return {name: value for name, value in named.items() if name in COMPLETION}
 
 

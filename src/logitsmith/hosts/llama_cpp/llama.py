@@ -11,18 +11,17 @@ import numpy as np
 import torch
 
 from logitsmith.contracts.results import Result
-from logitsmith.hosts.common.completion import Completion, check_params, finish_all
+from logitsmith.hosts.common.completion import Completion, check_params, finish_all, within_context
 from logitsmith.hosts.llama_cpp import arguments
 from logitsmith.hosts.llama_cpp.replies import Replies
 from logitsmith.hosts.llama_cpp.vocabulary import vocabulary_options
-from logitsmith.params import InvalidRequest, SamplingParams
+from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.params.sampling import with_valid
 from logitsmith.registry.loading import as_list
 from logitsmith.sampler import Sampler, Step
-from logitsmith.search.search import longest_output
 from logitsmith.telemetry import Telemetry
-from logitsmith.text.prompts import room_for_output
+from logitsmith.text.prompts import checked_token_ids
 
 
 class Llama(llama_cpp.Llama):  # type: ignore[misc]
@@ -40,6 +39,8 @@ class Llama(llama_cpp.Llama):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         super().__init__(os.fspath(model_path), **options)
+        if options.get("seed") == 0:  # which the host reads as no seed
+            self.set_seed(0)
         self.last_result: Result | None = None
         self._processors = as_list(processors)
         self._our_sampler = Sampler(**vocabulary_options(self), processors=self._processors, telemetry=telemetry)
@@ -59,6 +60,7 @@ class Llama(llama_cpp.Llama):  # type: ignore[misc]
             return super().create_chat_completion(*args, **named)
         given = arguments.given_arguments(super().create_chat_completion, arguments.CHAT, *args, **named)
         params = with_valid(_checked(sampling_params), strip_prefix_space=True)
+        arguments.check_chat(params, given)
         return llama_cpp.Llama.create_chat_completion(_ForChatHandler(self, params), **given)
 
     def sample(self, *args: Any, **named: Any) -> int:
@@ -85,18 +87,20 @@ class Llama(llama_cpp.Llama):  # type: ignore[misc]
         stop: str | list[str] | None = None,
         stopping_criteria: Any = None,
     ) -> Any:
-        prompt_ids, params = self._prompt_ids(prompt), self._seeded(arguments.with_limits(params, max_tokens, stop))
-        room = room_for_output(self.n_ctx(), prompt_ids, (), params)
-        params = with_valid(params, max_tokens=longest_output(params, room))
+        self.last_result, prompt_ids = None, self._prompt_ids(prompt)
+        params = within_context(self._seeded(arguments.with_limits(params, max_tokens, stop)), self.n_ctx(), prompt_ids)
         self._our_sampler.prepare(params).result()  # so that a stream is refused before it is read
         replies = self._replies(params, prompt_ids, model or self.model_path, stopping_criteria, stream=stream)
         return replies if stream else next(replies)
 
     def _prompt_ids(self, prompt: str | list[int]) -> list[int]:
-        prompt_ids = self.tokenize(prompt.encode(), special=True) if isinstance(prompt, str) else list(prompt)
-        if not prompt_ids:
-            raise InvalidRequest("prompt: must not be empty", "prompt")
-        return prompt_ids
+        prompt_ids = self.tokenize(prompt.encode(), special=True) if isinstance(prompt, str) else prompt
+        if not isinstance(prompt_ids, list | tuple) or not prompt_ids:
+            raise refusal("prompt", prompt, "must be text or a list of token ids, and not empty")
+        # A chat handler for images has the model read those itself, and leaves -1 in their place.
+        text_ids = [token for token in prompt_ids if token != -1] if self.chat_handler else prompt_ids
+        checked_token_ids("prompt", text_ids, self._our_sampler.vocabulary.size)
+        return list(prompt_ids)
 
     def _seeded(self, params: SamplingParams) -> SamplingParams:
         """A request with no seed takes one from the host's, so that `seed=` and `set_seed` repeat a run."""
@@ -109,16 +113,20 @@ class Llama(llama_cpp.Llama):  # type: ignore[misc]
         self, params: SamplingParams, prompt_ids: list[int], model: str, stopping_criteria: Any, *, stream: bool
     ) -> Iterator[dict[str, Any]]:
         """The chunks of a stream, or else the one whole reply."""
-        completion = Completion(self._our_sampler, params, prompt_ids, max_tokens=params.max_tokens)
+        completion = Completion(self._our_sampler, params, prompt_ids)
         self.last_result = Result(prompt_ids, [completion.choice])
         replies = Replies(completion, model, with_logprobs=params.logprobs is not None)
+        criteria = {"stopping_criteria": stopping_criteria}
         try:
             self._load_from_cache(prompt_ids)
-            tokens = self.generate(prompt_ids, stopping_criteria=stopping_criteria)
+            tokens = self.generate(prompt_ids, **criteria)
             while not completion.has_ended:
                 self._advance(completion, tokens)
                 if stream and (chunk := replies.chunk()):
+                    context = self._context_bytes()
                     yield chunk
+                    if self._context_bytes() != context:  # another call has used the model's one sequence meanwhile
+                        tokens = self.generate(prompt_ids + completion.choice.token_ids, **criteria)
         finally:
             finish_all([completion])
         if completion.choice.error:
@@ -145,7 +153,12 @@ class Llama(llama_cpp.Llama):  # type: ignore[misc]
             state = self.cache[prompt_ids]
             cached = self.longest_token_prefix(state.input_ids[: state.n_tokens].tolist(), prompt_ids)
             if cached > self.longest_token_prefix(self.input_ids[: self.n_tokens].tolist(), prompt_ids):
+                seed = self._seed
                 self.load_state(state)
+                self.set_seed(seed)  # the state brings back an earlier seed, which would repeat earlier draws
+
+    def _context_bytes(self) -> bytes:
+        return bytes(self.input_ids[: self.n_tokens].tobytes())
 
 
 class _ForChatHandler:

@@ -16,6 +16,7 @@ from logitsmith.hosts.mlx.model import sampler_for
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.sampler import Sampler
+from logitsmith.text.prompts import checked_token_ids
 
 logger = logging.getLogger("logitsmith")
 
@@ -42,14 +43,15 @@ class LogitsAdapter:
         if names := changed_fields(params, _LEFT_TO_MLX_LM):
             raise refusal(names[0], getattr(params, names[0]), "is left to mlx-lm when a LogitsAdapter is used")
         prompt_ids = prompt_ids.tolist() if hasattr(prompt_ids, "tolist") else prompt_ids
-        if not isinstance(prompt_ids, list | tuple):
+        if not isinstance(prompt_ids, list | tuple) or not prompt_ids:
             raise refusal("prompt_ids", prompt_ids, "must be the token ids that mlx-lm is given")
         self._sampler = sampler_for(model, tokenizer, processors, sampler)
         if not self._sampler.vocabulary.eos_token_ids:
             raise ValueError("a LogitsAdapter needs an EOS token, to end a request with")
         self._eos = self._sampler.vocabulary.eos_token_ids[0]
         self._endings = np.array([*self._sampler.vocabulary.eos_token_ids, *params.stop_token_ids])
-        self._completion = Completion(self._sampler, params, prompt_ids, max_tokens=None)
+        prompt_ids = checked_token_ids("prompt_ids", prompt_ids, self._sampler.vocabulary.size)
+        self._completion = Completion(self._sampler, params, prompt_ids)
         self._draws = Draws(self._completion)
         self._logged_error: str | None = None
 

@@ -22,6 +22,7 @@ class Draws:
         self._model_input = np.array(completion.model_input)
         self._given = np.array(completion.given_ids, np.int64)
         self._start: int | None = None  # where the output begins in the hook's `tokens`
+        self._length = 0  # of the output at the last call. It may shrink, but grows by only one token
         self._steps: dict[int, Step] = {}  # the latest for each position that has not been accepted yet
 
     def output_in(self, tokens: Any) -> np.ndarray:
@@ -29,9 +30,12 @@ class Draws:
         history = np.asarray(tokens).astype(np.int64)
         if self._start is None:
             self._start = len(history)
-        if not np.array_equal(history[: self._start], self._model_input[-self._start :]):
-            raise ValueError("this LogitsAdapter was made for another prompt: make one for each request")
-        return history[self._start :]
+        prompt, output = history[: self._start], history[self._start :]
+        is_same_prompt = np.array_equal(prompt, self._model_input[-self._start :])
+        if not is_same_prompt or len(output) > self._length + 1 or self._completion not in self._sampler:
+            raise ValueError("this LogitsAdapter was made for another prompt or call: make one for each request")
+        self._length = len(output)
+        return output
 
     def draw(self, output: np.ndarray, logits: Any) -> Step:
         self._sampler.sync(self._completion, np.concatenate([self._given, output]))

@@ -5,14 +5,13 @@ from typing import Any
 
 from logitsmith import defaults
 from logitsmith.contracts.results import Result
-from logitsmith.hosts.common.completion import Completion, check_params, finish_all
+from logitsmith.hosts.common.completion import Completion, check_params, finish_all, within_context
 from logitsmith.hosts.mlx import loops
-from logitsmith.hosts.mlx.model import context_of, sampler_for
+from logitsmith.hosts.mlx.model import context_of, sampler_for, window_of
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.sampler import Sampler
-from logitsmith.search.search import longest_output
 from logitsmith.text.calls import prompts_with_params, with_position
-from logitsmith.text.prompts import Prompt, PromptEncoder, room_for_output
+from logitsmith.text.prompts import Prompt, PromptEncoder
 
 
 def generate(
@@ -41,6 +40,7 @@ def generate(
         results = admission.admit_all(requests)
         unfinished = [each for each in admission.completions if not each.has_ended]
         if draft_model is not None:
+            _check_room_for_drafts(model, unfinished, num_draft_tokens)
             for completion in unfinished:
                 loops.run_with_drafts(model, completion, draft_model, num_draft_tokens)
         elif min(len(unfinished), max_batch_size) > 1:
@@ -51,6 +51,15 @@ def generate(
     finally:
         finish_all(admission.completions)
     return results
+
+
+def _check_room_for_drafts(model: Any, completions: list[Completion], num_draft_tokens: int) -> None:
+    """mlx-lm cannot take a rejected draft out of a sliding window that is full, and then goes on with it there."""
+    window = window_of(model)
+    longest = max((len(each.prompt_ids) + (each.max_tokens or 0) for each in completions), default=0)
+    if window is not None and longest + num_draft_tokens >= window:
+        message = f"the prompt, max_tokens and the drafts must fit the model's sliding window of {window:,} tokens"
+        raise InvalidRequest(f"draft_model: {message}", "draft_model")
 
 
 class _Admission:
@@ -74,11 +83,10 @@ class _Admission:
     def _admit(self, prompt: Prompt, params: SamplingParams) -> Result:
         check_params(params, "mlx-lm")
         prompt_ids, output_ids = self._encoder.encode(prompt)
-        params = self._encoder.params_for(prompt, params)
-        max_tokens = longest_output(params, room_for_output(self._context, prompt_ids, output_ids, params))
+        params = within_context(self._encoder.params_for(prompt, params), self._context, prompt_ids, output_ids)
         result = Result(prompt_ids, [])
         for index in range(params.n):
-            completion = Completion(self._sampler, params, prompt_ids, output_ids, index=index, max_tokens=max_tokens)
+            completion = Completion(self._sampler, params, prompt_ids, output_ids, index=index)
             self.completions.append(completion)
             result.choices.append(completion.choice)
         return result

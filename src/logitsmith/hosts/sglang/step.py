@@ -44,13 +44,13 @@ class SchedulerStep:
 
     def sample(self, batch: Any, logits_output: Any, forward_batch: Any, run_stock: Callable[[], Any]) -> Any:
         """The batch's tokens. SGLang's sampler runs only if some row is not ours, and then our rows are replaced."""
-        rows = [row for row, req in enumerate(batch.reqs) if req in self._requests or self._translator.takes(req)]
+        rows = [row for row, req in enumerate(batch.reqs) if self._is_ours(req)]
         if not rows:
             return run_stock()
         logits, sampling_info = logits_output.next_token_logits, forward_batch.sampling_info
         if any(batch.reqs[row].grammar for row in rows):
             apply_grammar_mask(logits, sampling_info)
-        drawn = self._draw(logits, self._rows_to_draw(batch, rows))
+        drawn = self._draw(logits, batch.reqs, self._rows_to_draw(batch, rows))
         tokens = to_device([drawn.get(row, self._filler) for row in rows], logits)
         logprobs = Logprobs(logits, rows, tokens, forward_batch) if forward_batch.return_logprob else None
         if len(rows) < len(logits):
@@ -68,7 +68,7 @@ class SchedulerStep:
     def keep_token(self, req: Any, update_finish_state: Callable[[], None]) -> None:
         """Let SGLang judge the token that it has just kept, and add what only logitsmith knows of it."""
         ending = None
-        if req.output_ids and not req.to_finish and (req in self._requests or self._translator.takes(req)):
+        if req.output_ids and not req.to_finish and self._is_ours(req):
             ending = self._requests.get(req, SglangRequest()).ending_at(req.output_ids)
         if isinstance(ending, FINISH_ABORT):
             logger.error("request %r has failed: %r", req.rid, ending.message)
@@ -90,6 +90,9 @@ class SchedulerStep:
                 self._sampler.flush()
         except Exception as error:
             describe(error, logger)
+
+    def _is_ours(self, req: Any) -> bool:
+        return req in self._requests or self._translator.takes(req)
 
     def _rows_to_draw(self, batch: Any, rows: list[int]) -> dict[int, SglangRequest]:
         """Those of our rows whose token SGLang may keep."""
@@ -114,8 +117,9 @@ class SchedulerStep:
                 self._sampler.sync(request, request.tokens)
             else:
                 params = self._translator.params(req, size)
-                params = with_valid(params, seed=seed) if params.seed in (None, -1) else params
-                prompt_ids = without_placeholders(req.origin_input_ids, size)
+                params = with_valid(params, seed=seed) if params.seed is None else params
+                # SGLang makes up the ids of a prompt that came as embeddings.
+                prompt_ids = without_placeholders(req.origin_input_ids if req.input_embeds is None else (), size)
                 self._sampler.add(request, params, prompt_ids=prompt_ids, output_ids=request.tokens)
         except InvalidRequest as error:
             request.ending = refused(str(error))
@@ -123,13 +127,16 @@ class SchedulerStep:
             request.ending = fault(describe(error, logger))
         return request
 
-    def _draw(self, logits: torch.Tensor, requests: dict[int, SglangRequest]) -> dict[int, int]:
+    def _draw(self, logits: torch.Tensor, reqs: list[Any], requests: dict[int, SglangRequest]) -> dict[int, int]:
         """A token for each of these rows, which is also added to its request."""
         drawn = dict.fromkeys(requests, self._filler)
         if running := {row: request for row, request in requests.items() if request.ending is None}:
             drawn |= self._step(logits, running)
         self._ranks.agree(requests, drawn, self._filler, logits.device)
         for row, request in requests.items():
+            if isinstance(request.ending, FINISH_ABORT) and reqs[row].grammar:
+                # SGLang would abort at a token that its grammar forbids, and report that in place of our cause.
+                drawn[row] = int(logits[row].argmax())
             request.tokens.append(drawn[row])
         return drawn
 
@@ -143,7 +150,7 @@ class SchedulerStep:
         except Exception as error:
             errors, stops = dict.fromkeys(requests.values(), describe(error, logger)), {}
             tokens = [self._filler] * len(requests)
-        for request in requests.values() if errors or stops else ():
+        for request in requests.values():
             if request in errors:
                 request.ending = fault(errors[request])
             elif request in stops:

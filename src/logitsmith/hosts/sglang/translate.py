@@ -27,6 +27,7 @@ _REFUSED = dict.fromkeys(_SET_IN_SGLANG, "is a parameter of SGLang's, so set it 
     "stats": "cannot be returned through SGLang: log them with a req_id",
     "return_sampling_mask": "cannot be returned through SGLang",
 }
+_DETERMINISTIC_SEED = 42  # what SGLang gives a request with no seed under --enable-deterministic-inference
 _GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 
 
@@ -57,13 +58,15 @@ class Translator:
             shared |= {"temperature": 0, "top_k": 0}
         elif sglang_params.top_k == TOP_K_ALL:
             shared["top_k"] = 0
-        has_grammar = any(getattr(sglang_params, name) for name in _GRAMMARS)
+        # The scheduler also gives some requests a grammar that they did not ask for, as for strict thinking.
+        has_grammar = getattr(request, "grammar", None) or any(getattr(sglang_params, name) for name in _GRAMMARS)
+        stop_token_ids = () if sglang_params.ignore_eos else sglang_params.stop_token_ids or ()  # as SGLang's rule
         return HostedParams(
             **arguments.own_fields(given, _REFUSED),
             **shared,
-            seed=sglang_params.sampling_seed,
+            seed=_seed(sglang_params),
             min_tokens=sglang_params.min_new_tokens,
-            stop_token_ids=tuple(token for token in sglang_params.stop_token_ids or () if 0 <= token < vocab_size),
+            stop_token_ids=tuple(token for token in stop_token_ids if 0 <= token < vocab_size),
             extra_args=self._extra_args(given, sglang_params.n) or None,
             edited_by="SGLang's grammar" if has_grammar else "",
         )
@@ -86,6 +89,13 @@ def vocabulary_options(model_config: Any, tokenizer: Any) -> dict[str, Any]:
         eos_token_ids |= {tokenizer.eos_token_id, *(tokenizer.additional_stop_token_ids or ())} - {None}
     in_range = sorted(token for token in eos_token_ids if 0 <= token < size)
     return {"vocab_size": size, "tokenizer": tokenizer, "eos_token_ids": in_range}
+
+
+def _seed(sglang_params: Any) -> int | None:
+    seed: int | None = sglang_params.sampling_seed
+    if seed is None and get_exec().deterministic.enable_deterministic_inference:
+        return _DETERMINISTIC_SEED
+    return 2**63 - 1 if seed == -1 else seed  # -1 is a seed like any other in SGLang, and none in logitsmith
 
 
 def _custom(request: Any) -> dict[str, Any]:

@@ -94,6 +94,4 @@ class DecodeHooks:
         for params, prompt, choice in self._rows:
             if params.stop and sampler.vocabulary.tokenizer is None:
                 raise refusal("stop", params.stop, "needs generate(tokenizer=...)")
-            self._completions.append(
-                Completion(sampler, params, prompt, index=choice, max_tokens=params.max_tokens, wants_text=False)
-            )
+            self._completions.append(Completion(sampler, params, prompt, index=choice, wants_text=False))

@@ -14,13 +14,15 @@ from logitsmith.kernels.backend import Outcome, Rows
 from logitsmith.kernels.gpu.describe import describe
 from logitsmith.kernels.gpu.draw import draw
 from logitsmith.kernels.gpu.patch import patch
-from logitsmith.kernels.gpu.records import ROW, TILE, Inputs, Logits, Results, Scratch
+from logitsmith.kernels.gpu.records import ROW, ROW_FIELDS, TILE, Inputs, Logits, Results, Scratch
 from logitsmith.kernels.gpu.survey import survey
 from logitsmith.kernels.layout import NONE, Value
 from logitsmith.kernels.portable.edits import summed_edits
 from logitsmith.kernels.portable.tensors import send
 
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}  # unfused, the arithmetic is that of the interpreter
+_SCRATCH_BLOCKS = 2**21  # 56 MiB. A batch with more blocks is launched in slices of rows, which share the scratch
+_ALIGNED_ROWS = 16  # a slice that starts at a multiple of this has aligned addresses, and so needs no other build
 
 
 class Launch(NamedTuple):
@@ -34,6 +36,19 @@ class Launch(NamedTuple):
     observed: bool  # whether any asks for logprobs or statistics
 
     def run(self) -> Outcome:
+        rows, room = len(self.outcome.tokens), len(self.scratch.listed)
+        for start in range(0, rows, room):
+            (self if rows <= room else self._slice(start, start + room)).run_at_once()
+        return self.outcome
+
+    def _slice(self, start: int, end: int) -> "Launch":
+        return self._replace(
+            logits=self.logits._replace(data=self.logits.data[start:end]),
+            inputs=self.inputs._replace(table=self.inputs.table[start * ROW_FIELDS.value :]),
+            outcome=Outcome(*(array[start:end] for array in self.outcome)),
+        )
+
+    def run_at_once(self) -> None:
         (rows, width), blocks = self.outcome.top_tokens.shape, self.scratch.listed.shape[1]
         given, options = (self.logits, self.inputs, self.scratch), {"BLOCKS": blocks, **OPTIONS}
         with on_device(self.logits.data.device):
@@ -43,7 +58,6 @@ class Launch(NamedTuple):
             draw[(rows,)](*given, Results(*self.outcome), **options)
             if self.observed:
                 describe[(rows,)](*given, Results(*self.outcome), width, **options)
-        return self.outcome
 
 
 class Resident:
@@ -65,6 +79,7 @@ class Workspace:
     def __init__(self, vocab_size: int, device: torch.device) -> None:
         self._device, self._table = device, Resident(device)
         self._blocks = max(triton.next_power_of_2(bitmask.words(vocab_size)), TILE.value)
+        self._most_rows = max(_SCRATCH_BLOCKS // self._blocks // _ALIGNED_ROWS, 1) * _ALIGNED_ROWS
         self._room = (0, 0, 0)
         self._scratch = self._allocate(*self._room)
         self._nothing = Inputs(None, self._ints(1), self._empty(torch.float64, 1), self._ints(1))
@@ -79,10 +94,11 @@ class Workspace:
         table["patches"] = np.cumsum(patches) - patches
         live, width = rows.slots != NONE, max(rows.top, 0)
         table["edited"] = live & ((patches > 0) | (settings["mask"] != NONE) | (table["step_mask"] != NONE))
+        at_once = min(len(logits), self._most_rows)
         return Launch(
             Logits(logits, logits.stride(0), logits.stride(1), logits.shape[1]),
             inputs._replace(table=self._table.copy_of(table.view(np.int64))),
-            self._reserve(len(logits), int(patches.sum()), len(logits) * width),
+            self._reserve(at_once, int(patches.sum()), at_once * width),
             self._outcome(len(logits), width),
             edited=bool(table["edited"].any()),
             observed=rows.top != NONE or bool(settings["stats"][live].any()),

@@ -14,6 +14,7 @@ from logitsmith.kernels.layout import ENTRY, NONE, SLOT
 if TYPE_CHECKING:
     import torch
 
+MAX_LAG = 4  # the most steps by which the host's copy of a slot may trail its mirror
 _SPARE_ENTRIES = 32
 _REUSED_ENTRIES = 4096  # a closed slot's region of at least this many is reused, since repacking them is slow
 _NAMES = SLOT.names or ()
@@ -45,7 +46,7 @@ class State:
         self._fields, self._columns = _integers(self.slots), _columns(self.slots)
         self.entries = np.zeros(0, ENTRY)
         self.masks = np.zeros((0, bitmask.words(vocab_size)), np.int32)
-        self.mirror: Mirror | None = None  # set by the Triton back end, at its first step
+        self.mirror: Mirror | None = None  # set by a device's back end, at its first step
         self.version = 0  # goes up whenever a slot is opened or closed
         self._free_slots: list[int] = []
         self._free_masks: list[int] = []

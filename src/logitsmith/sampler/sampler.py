@@ -42,6 +42,7 @@ from logitsmith.sampler.sequence import Sequence
 from logitsmith.sampler.snapshot import Snapshot
 from logitsmith.sampler.step import Processed, Step
 from logitsmith.sampler.verified import Verified
+from logitsmith.sampler.warm_up import take_first_steps
 from logitsmith.telemetry import Receipt, Telemetry
 
 DraftIds = Mapping[Any, abc.Sequence[int]] | None  # the draft tokens of each request that has some
@@ -80,7 +81,9 @@ class Sampler:
         self._admission = Admission(self.vocabulary, self._registry, self._state, seed, has_telemetry=bool(telemetry))
         self._dense = DenseProcessors(self._registry, self.vocabulary, self._backend, self._state, self._device)
         self._observer = TelemetryObserver(telemetry)
-        self._pipeline = Pipeline(self.vocabulary, self._backend, self._state, self._dense, self._observer)
+        self._pipeline = Pipeline(
+            self.vocabulary, self._backend, self._state, self._dense, self._observer, self._device
+        )
         self._verifier = Verifier(self._pipeline, self._backend, self._state, self._observer)
         self._sequences: dict[Hashable, Sequence] = {}
 
@@ -98,6 +101,14 @@ class Sampler:
         """The processors that a request may name."""
         return MappingProxyType(self._registry.by_name)
 
+    @property
+    def max_rows_at_once(self) -> int:
+        """How many rows a host should copy, or give to `process`, at a time, to keep a device's memory bounded.
+
+        There is no limit on a CPU, or with a batch processor, which must see all the rows in one call.
+        """
+        return self._pipeline.max_rows_at_once
+
     def warm_up(self, dtype: torch.dtype | None = None) -> None:
         """Compile and load now whatever a step could need, for logits of this dtype or by default of any."""
         importlib.import_module("logitsmith.kernels.repeats")  # importing these kernels compiles them
@@ -106,10 +117,7 @@ class Sampler:
         # Another sampler takes the steps, so that this one's seeds, processors and telemetry see nothing of them.
         size, built_ins = self.vocabulary.size, Registry(with_plug_ins=False)
         scratch = Sampler(size, device=self._device, backend=self._backend_name, processors=built_ins)
-        for request_id in range(2):
-            scratch.add(request_id, SamplingParams(presence_penalty=1, logprobs=1, stats=True))
-        for each in DTYPES if dtype is None else [dtype]:
-            scratch.step(torch.zeros(2, size, dtype=each, device=self._device), range(2))
+        take_first_steps(scratch, self._device, DTYPES if dtype is None else [dtype])
 
     def prepare(self, params: SamplingParams) -> Future[None]:
         """Check the parameters and start their slow preparation. Once the future is done, `add` will not block."""
@@ -327,16 +335,16 @@ class Sampler:
         self._sequences[request_id] = sequence
 
     def _take_out(self, request_id: Hashable) -> Sequence | None:
-        self._pipeline.catch_up()
         self._pipeline.layout = None  # it would keep the sequence in memory, and `_find` would still know its id
         if sequence := self._sequences.pop(request_id, None):
-            sequence.close()
+            self._pipeline.close(sequence)
         return sequence
 
     def _up_to_date(self, request_id: Hashable) -> Sequence:
         """The sequence, with the tokens of every step that is still on a device or in the backlog."""
-        self._pipeline.catch_up()
-        return self._sequences.get(request_id) or self._find([request_id])[0]  # which raises
+        sequence = self._sequences.get(request_id) or self._find([request_id])[0]  # which raises
+        self._pipeline.catch_up_with([sequence])
+        return sequence
 
     def _find(self, request_ids: Iterable[Hashable]) -> list[Sequence]:
         if isinstance(request_ids, str):

@@ -26,6 +26,27 @@ class Processed:
     row_stops: dict[int, str]  # as in `Step`
 
 
+class PendingProcessed(Processed):
+    """From a device. Reading `row_errors` waits for it, and reading the other fields does not."""
+
+    __slots__ = ("_find_errors",)
+    _find_errors: Callable[[], dict[int, str]]
+
+    @classmethod
+    def of(cls, known: Processed, find_errors: Callable[[], dict[int, str]]) -> Processed:
+        pending = cls(known.logits, {}, known.drawn_rows, known.row_stops)
+        object.__delattr__(pending, "row_errors")
+        object.__setattr__(pending, "_find_errors", find_errors)
+        return pending
+
+    def __getattr__(self, name: str) -> dict[int, str]:
+        if name != "row_errors":
+            raise AttributeError(name)
+        object.__setattr__(self, name, self._find_errors())
+        object.__delattr__(self, "_find_errors")  # it holds the sequences
+        return self.row_errors
+
+
 class Stop(NamedTuple):
     row: int
     request_id: Hashable

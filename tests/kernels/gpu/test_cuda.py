@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from logitsmith import SamplingParams
-from logitsmith.sampler.pipeline.device_queue import MAX_LAG
+from logitsmith.kernels.state import MAX_LAG
 from tests.kernels.harness import Request
 
 GREEDY = SamplingParams(temperature=0, frequency_penalty=2, logprobs=1)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from logitsmith import Processor, SamplingParams
-from logitsmith.sampler.pipeline.device_queue import MAX_LAG
+from logitsmith.kernels.state import MAX_LAG
 from tests.kernels.gpu.watching import Watch
 from tests.kernels.harness import Target, effort
 from tests.records.parts import SIZE, Cooler, Flatten, Recorder

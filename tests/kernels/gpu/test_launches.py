@@ -10,9 +10,9 @@ import torch
 from logitsmith import SamplingParams
 from logitsmith.kernels.backend import Rows
 from logitsmith.kernels.gpu.fused import Fused
-from logitsmith.sampler.pipeline.device_queue import MAX_LAG
+from logitsmith.kernels.state import MAX_LAG
 from tests.kernels.gpu.watching import Graph, Watch
-from tests.kernels.harness import Request
+from tests.kernels.harness import Request, check_step
 
 FULL = {"top_k": 40, "top_p": 0.9, "min_p": 0.01, "frequency_penalty": 1.5, "logit_bias": {3: 1}, "logprobs": 2}
 
@@ -56,6 +56,16 @@ def test_a_long_row_is_split_between_programs_and_never_copied_or_sorted(gpu):
     assert watch.launches[watch.names.index("survey")].grid == (1, 5)
     assert watch.largest < logits.numel() / 8
     assert not {"sort", "argsort", "topk", "float"} & set(watch.calls)
+
+
+def test_a_batch_too_large_for_the_scratch_is_launched_in_slices(gpu, monkeypatch):
+    monkeypatch.setattr("logitsmith.kernels.gpu.launch._SCRATCH_BLOCKS", 1)
+    fields = [FULL, *[{"temperature": 0}] * 15, FULL | {"logit_bias": {4: 9}}, {"top_k": 2, "stats": True}]
+    sampler, logits = batch(gpu, fields)
+    with Watch() as watch:
+        step = sampler.step(logits, range(len(fields)))
+    assert [launch.grid for launch in watch.launches if launch.kernel.__name__ == "draw"] == [(16,), (2,)]
+    check_step(step, logits, [Request(SamplingParams(seed=1, **own)) for own in fields])
 
 
 def test_steps_and_admissions_read_nothing_back(gpu):

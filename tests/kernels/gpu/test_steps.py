@@ -8,7 +8,7 @@ import torch
 
 from logitsmith import Processor, SamplingParams
 from logitsmith.kernels.portable import stages
-from logitsmith.sampler.pipeline.device_queue import MAX_LAG
+from logitsmith.kernels.state import MAX_LAG
 from tests.kernels.harness import Request, check_detail, check_step, effort
 
 SIZE = 60

@@ -30,3 +30,6 @@ class TritonBackend(PortableBackend):
         if self._fused is None:
             state.mirror = self._fused = Fused(state.vocab_size, logits.device)
         return self._fused.sample(logits, state, rows)
+
+    def _new_mirror(self, state: State, device: torch.device) -> None:
+        """A step that falls back keeps none, since the kernels may yet take another dtype and bring their own."""

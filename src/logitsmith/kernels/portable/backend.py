@@ -12,13 +12,14 @@ from logitsmith.kernels.backend import Outcome, Rows
 from logitsmith.kernels.layout import NONE, Stage, Status, Value
 from logitsmith.kernels.portable import outputs, stages
 from logitsmith.kernels.portable.batch import Batch
+from logitsmith.kernels.portable.recent import RecentTokens
 from logitsmith.kernels.portable.tensors import send, wide_dtype
 from logitsmith.kernels.state import State
 
 # Logits in one chunk of rows, which bounds temporary memory at some 60 bytes each. A CPU is fastest on what fits its
-# caches, and an accelerator on few launches.
+# caches. An accelerator is fastest on few launches, but a host such as vLLM leaves it little memory to spare.
 _CPU_CHUNK = 2**19
-_ACCELERATOR_CHUNK = 2**23
+_ACCELERATOR_CHUNK = 2**21
 
 
 class PortableBackend:
@@ -26,15 +27,24 @@ class PortableBackend:
 
     @torch.no_grad()
     def sample(self, logits: Tensor, state: State, rows: Rows) -> Outcome:
+        if state.mirror is None and not logits.is_cpu:
+            state.mirror = self._new_mirror(state, logits.device)
         results = _Results(len(logits), max(rows.top, 0), logits.device)
         for chunk in _chunks(logits, rows.slots):
             results.fill(chunk, stages.run(Batch(logits, state, rows, chunk), Stage.FINAL))
         return results.outcome()
 
-    @torch.no_grad()
     def export(
         self, logits: Tensor, state: State, rows: Rows, which: NDArray[np.int64], stage: Stage
     ) -> tuple[Tensor, NDArray[np.int64]]:
+        exported, status = self.export_on_device(logits, state, rows, which, stage)
+        return exported, status.cpu().numpy()
+
+    @torch.no_grad()
+    def export_on_device(
+        self, logits: Tensor, state: State, rows: Rows, which: NDArray[np.int64], stage: Stage
+    ) -> tuple[Tensor, Tensor]:
+        """As `export`, with no wait: the status stays on the device."""
         blank = 0.0 if stage == Stage.FINAL else -inf
         exported = torch.full((len(which), logits.shape[1]), blank, dtype=torch.float32, device=logits.device)
         status = torch.full((len(which),), Status.SKIPPED, dtype=torch.int64, device=logits.device)
@@ -43,7 +53,11 @@ class PortableBackend:
             index = batch.send(chunk)
             status[index] = batch.status()
             exported[index] = _at(batch, stage).where(status[index, None] == Status.OK, blank)
-        return exported, status.cpu().numpy()
+            del batch  # or it would live on beside the next chunk's
+        return exported, status
+
+    def _new_mirror(self, state: State, device: torch.device) -> RecentTokens | None:
+        return RecentTokens(state, device)
 
 
 def _at(batch: Batch, stage: Stage) -> Tensor:

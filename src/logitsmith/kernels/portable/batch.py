@@ -12,7 +12,8 @@ from torch import Tensor
 
 from logitsmith.kernels import rng
 from logitsmith.kernels.backend import SCALED_LIMIT, Rows
-from logitsmith.kernels.layout import EXTRA, NONE, Stage, Status
+from logitsmith.kernels.layout import ENTRY, EXEMPT, EXTRA, NONE, Stage, Status
+from logitsmith.kernels.portable.recent import RecentTokens, Untallied
 from logitsmith.kernels.portable.tensors import Flags, finite, gaps, send, unmasked, wide_dtype, widen
 from logitsmith.kernels.state import State
 
@@ -75,12 +76,19 @@ class Distribution:
 
 @dataclass
 class Entries:
-    """The sparse entries of several rows, end to end."""
+    """The sparse entries of several rows, end to end. After them comes a blank one for each untallied token."""
 
     records: NDArray[np.void]  # ENTRY
     rows: NDArray[np.int64]
     places: Tensor  # indices into the flattened logits
     values: Tensor  # the logits there, kept wide so that bias and penalties are rounded once
+    known: int  # how many are the host's
+    untallied: Tensor | None = None  # each entry's uses that its record lacks
+
+    def uses(self, field: str) -> Tensor:
+        """The records' `seen` or `count`, brought up to date."""
+        tallied = send(self.records[field], self.places.device)
+        return tallied if self.untallied is None else tallied + self.untallied
 
 
 class Batch(Distribution):
@@ -93,6 +101,9 @@ class Batch(Distribution):
         ones = torch.ones(len(which), 1, dtype=wide_dtype(logits.device), device=logits.device)
         super().__init__(state.slots[rows.slots[which]], self.raw.float().contiguous().clone(), ones)
         self._resume()
+        self._untallied = state.mirror.untallied(rows.slots[which]) if isinstance(state.mirror, RecentTokens) else None
+        if self._untallied:
+            self.settings["position"] += self._untallied.is_new.sum(1)
 
     def _resume(self) -> None:
         resumed = np.flatnonzero(self.extras["stage"] != Stage.RAW)
@@ -106,11 +117,30 @@ class Batch(Distribution):
         rows, indices = ragged(self.settings["start"], lengths)
         records = self.state.entries[indices]
         places = self.send(rows * self.logits.shape[1] + records["token"])
-        return Entries(records, rows, places, widen(self.logits.view(-1)[places]))
+        entries = Entries(records, rows, places, widen(self.logits.view(-1)[places]), len(rows))
+        return self._with_untallied(entries, self._untallied) if self._untallied else entries
+
+    def _with_untallied(self, known: Entries, untallied: Untallied) -> Entries:
+        """The host cannot tell which of these tokens have an entry already, so each is given one more."""
+        rows, columns = np.nonzero(untallied.is_new & (self.settings["penalised"] != 0)[:, None])
+        if not len(rows):
+            return known
+        owners = self.send(rows)
+        added = owners * self.logits.shape[1] + untallied.tokens[owners, self.send(columns)].clamp(min=0)
+        records = np.concatenate([known.records, np.zeros(len(rows), ENTRY)])
+        places, ordered = torch.cat([known.places, added]), added.sort().values
+        uses = torch.searchsorted(ordered, places, right=True) - torch.searchsorted(ordered, places)
+        uses.masked_fill_(self.send(records["flags"] & EXEMPT != 0), 0)
+        values = widen(self.logits.view(-1)[places])
+        return Entries(records, np.concatenate([known.rows, rows]), places, values, known.known, uses)
 
     def status(self) -> Tensor:
         status = torch.where(unmasked(self.logits.amax(1)), int(Status.OK), int(Status.EMPTY))
-        return status.where(self.raw.amax(1) < inf, int(Status.NOT_FINITE))
+        status = status.where(self.raw.amax(1) < inf, int(Status.NOT_FINITE))
+        if self._untallied:  # a row stays failed while the host has yet to learn of it
+            has_failed = ((self._untallied.tokens == NONE) & self.send(self._untallied.is_new)).any(1)
+            status.masked_fill_(has_failed, int(Status.SKIPPED))
+        return status
 
 
 def ragged(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -31,21 +31,21 @@ def logit_bias(batch: Batch, which: Flags) -> None:
 
 def repetition_penalty(batch: Batch, which: Flags) -> None:
     entries = batch.entries
-    penalty = np.where(entries.records["seen"] > 0, batch.settings["repetition_penalty"][entries.rows], 1.0)
-    factor = positive(batch.send(penalty))
+    penalty = batch.send(batch.settings["repetition_penalty"][entries.rows])
+    factor = positive(penalty.where(entries.uses("seen") > 0, 1.0))
     _set_entries(batch, torch.where(entries.values > 0, entries.values / factor, entries.values * factor))
 
 
 def frequency_penalty(batch: Batch, which: Flags) -> None:
     entries = batch.entries
-    penalty = batch.settings["frequency_penalty"][entries.rows] * entries.records["count"]
-    _set_entries(batch, entries.values - batch.send(penalty))
+    penalty = batch.send(batch.settings["frequency_penalty"][entries.rows])
+    _set_entries(batch, entries.values - penalty * entries.uses("count"))
 
 
 def presence_penalty(batch: Batch, which: Flags) -> None:
     entries = batch.entries
-    penalty = batch.settings["presence_penalty"][entries.rows] * (entries.records["count"] > 0)
-    _set_entries(batch, entries.values - batch.send(penalty))
+    penalty = batch.send(batch.settings["presence_penalty"][entries.rows])
+    _set_entries(batch, entries.values - penalty * (entries.uses("count") > 0))
 
 
 def summed_edits(rows: Rows, extras: NDArray[np.void], size: int) -> tuple[NDArray[np.int64], NDArray[Any]]:
@@ -82,7 +82,10 @@ def min_tokens(batch: Batch, which: Flags) -> None:
 def _set_entries(batch: Batch, values: Tensor) -> None:
     entries = batch.entries
     entries.values = finite(values, torch.float32).where(unmasked(entries.values), -inf)
-    batch.logits.view(-1)[entries.places] = entries.values.float()
+    flat, rounded, known = batch.logits.view(-1), entries.values.float(), entries.known
+    if known < len(rounded):  # these go first, so that the host's entry for the same token overwrites a blank one
+        flat[entries.places[known:]] = rounded[known:]
+    flat[entries.places[:known]] = rounded[:known]
 
 
 def _bit_masks(batch: Batch, which: Flags, table: NDArray[np.int32] | None, indices: NDArray[np.int64]) -> None:

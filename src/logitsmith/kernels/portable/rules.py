@@ -55,6 +55,7 @@ def typical_p(rows: Distribution) -> None:
     """Surprise less entropy is (mean logit - logit) / temperature, so the logits give the order."""
     below, probabilities = gaps(rows.logits), rows.probabilities()
     distance = (below - (probabilities * finite(below)).sum(1, keepdim=True)).abs_()
+    del below  # the sort is the peak of a step's memory
     ordered, order = distance.sort(1)
     rows.keep(distance <= ordered.gather(1, _reach(probabilities.gather(1, order), rows.setting("typical_p"))))
 

@@ -105,6 +105,8 @@ class DensePass:
             if self._all_rows is None:
                 return
             _copy_result(result, self._all_rows.logits)
+        except torch.OutOfMemoryError:  # it is no request's fault, so the caller hears of it as from the kernel
+            raise
         except Exception as error:
             self._fail_faulty_rows()
             fail_all(self._inputs, cls, error)

@@ -11,6 +11,7 @@ from logitsmith.sampler.observations import Observation
 from logitsmith.sampler.pipeline.commit import UndoOnInterrupt, commit_lists
 from logitsmith.sampler.pipeline.inputs import StepInputs, inputs_for
 from logitsmith.sampler.pipeline.layout import RowLayout
+from logitsmith.sampler.pipeline.slices import copy_rows
 from logitsmith.sampler.sequence import Sequence
 
 Drafts = dict[Sequence, list[int]]
@@ -35,6 +36,7 @@ def run_with_drafts(
     with UndoOnInterrupt(list(lengths)):
         first = inputs_for(layout, np.flatnonzero(depth_of == 0).tolist())
         arrays = run(logits, first)
+        first.drop_logits()
         observed = dict(first.observed)  # also after a draft that was not drawn, since a host may still accept it
         for depth in range(1, depth_of.max() + 1):
             commit_lists(state, {each: tokens[depth - 1 : depth] for each, tokens in drafts.items()})
@@ -43,13 +45,9 @@ def run_with_drafts(
             rows = np.flatnonzero(depth_of == depth)
             inputs = inputs_for(layout, rows.tolist())
             for array, at_depth in zip(arrays, run(logits, inputs), strict=True):
-                array[rows] = at_depth[rows]
-            first.failures |= inputs.failures
-            first.notes |= inputs.notes
-            first.edits |= inputs.edits
-            first.last_dense = {**first.last_dense, **inputs.last_dense}
+                copy_rows(array, at_depth, rows)
+            first.merge(inputs)
             if layout.has_work_after_draw:
-                first.sampling_masks = {**first.sampling_masks, **inputs.sampling_masks}
                 for row, observation in inputs.observed.items():
                     if row - 1 in observed:
                         observed[row] = observation._replace(draft=drafts[owners[row]][depth - 1])

@@ -53,6 +53,18 @@ class StepInputs:
         self.failures[row] = str(cause)
         self.rows.slots[row] = NONE
 
+    def merge(self, other: "StepInputs") -> None:
+        """Take what the processors said in another pass, over other rows of the same step."""
+        self.failures |= other.failures
+        self.notes |= other.notes
+        self.edits |= other.edits
+        self.last_dense = {**self.last_dense, **other.last_dense}
+        self.sampling_masks = {**self.sampling_masks, **other.sampling_masks}
+
+    def drop_logits(self) -> None:
+        """Let go of the dense processors' rows, once the kernel has read them."""
+        self.rows.processed, self.dense_inputs = None, _EMPTY
+
     def edits_of(self, row: int) -> RowEdits:
         return self.edits[row].of_row(row) if row in self.edits else RowEdits()
 

@@ -1,5 +1,6 @@
 """One step from top to bottom: lay out the rows, collect the edits, run the kernel, observe, commit."""
 
+import sys
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
@@ -11,21 +12,24 @@ import torch
 from logitsmith.contracts import Vocabulary
 from logitsmith.kernels.backend import Backend, Outcome, is_cpu_kernel
 from logitsmith.kernels.layout import NONE, Stage
-from logitsmith.kernels.state import State
+from logitsmith.kernels.portable import PortableBackend
+from logitsmith.kernels.state import MAX_LAG, State
 from logitsmith.sampler.observers import explain
 from logitsmith.sampler.observers.telemetry import TelemetryObserver
 from logitsmith.sampler.pipeline.backlog import Backlog
 from logitsmith.sampler.pipeline.commit import UndoOnInterrupt, commit_tokens
 from logitsmith.sampler.pipeline.dense import DenseProcessors
-from logitsmith.sampler.pipeline.device_queue import MAX_LAG, DeviceQueue
+from logitsmith.sampler.pipeline.device_queue import DeviceQueue
 from logitsmith.sampler.pipeline.drafts import Drafts, run_with_drafts
+from logitsmith.sampler.pipeline.host_copy import HostCopy
 from logitsmith.sampler.pipeline.inputs import StepInputs
 from logitsmith.sampler.pipeline.layout import RowLayout
 from logitsmith.sampler.pipeline.observe import TokenObserver
 from logitsmith.sampler.pipeline.sampling_masks import sampling_masks
+from logitsmith.sampler.pipeline.slices import SLICE_LOGITS, copy_rows, sample_in_slices
 from logitsmith.sampler.pipeline.sparse import collect_edits
 from logitsmith.sampler.sequence import Sequence
-from logitsmith.sampler.step import Processed, Step, StepResult, Stop, blank
+from logitsmith.sampler.step import PendingProcessed, Processed, Step, StepResult, Stop, blank
 
 
 class Pipeline:
@@ -38,12 +42,15 @@ class Pipeline:
         state: State,
         dense: DenseProcessors,
         telemetry: TelemetryObserver,
+        device: torch.device,
     ) -> None:
         self._backend, self._state, self._dense, self._telemetry = backend, state, dense, telemetry
         self._tokens = TokenObserver(backend, state, vocabulary)
         self.queue = DeviceQueue()  # always empty with the CPU kernel
         self._backlog = Backlog(state)  # always empty with any other
         self._may_be_plain = is_cpu_kernel(backend) and not dense.has_batch_processors
+        is_sliced = device.type != "cpu" and not dense.has_batch_processors
+        self.max_rows_at_once = max(SLICE_LOGITS // vocabulary.size, 1) if is_sliced else sys.maxsize
         self.layout: RowLayout | None = None  # the layout of the last step
         self._layout_version = 0  # `state.version` when that layout was made
 
@@ -54,7 +61,7 @@ class Pipeline:
                 return self._plain_step(logits, layout)
         self._backlog.flush()
         if self.queue.steps:
-            self.queue.drain(keep=MAX_LAG - 1 if self._can_run_ahead(sequences, drafts, logits.dtype) else 0)
+            self._drain_for(sequences, keep=MAX_LAG - 1 if self._can_run_ahead(sequences, drafts, logits.dtype) else 0)
         if drafts:
             inputs, outcome = run_with_drafts(self._sample, logits, sequences, drafts, self._state)
         else:
@@ -70,6 +77,28 @@ class Pipeline:
         """Bring every sequence up to date with the steps taken so far, waiting for a device if need be."""
         self._backlog.flush()
         self.queue.drain()
+
+    def catch_up_with(self, sequences: list[Sequence]) -> None:
+        """As `catch_up`, with no wait for the steps after the last that has a row of these sequences."""
+        self._backlog.flush()
+        if self.queue.steps:
+            self._drain_for(sequences, keep=0)
+
+    def close(self, sequence: Sequence) -> None:
+        """Free a sequence's slot. Only a logged one waits for a device, since its log must be whole when it leaves."""
+        self._backlog.flush()
+        if not self.queue.steps:
+            sequence.close()
+            return
+        if sequence.plan.log_target:
+            self.queue.drain_for([sequence])
+        self.queue.close_later(sequence)
+
+    def _drain_for(self, sequences: list[Sequence], keep: int) -> None:
+        if self._dense.has_batch_processors:  # they still hold the outputs of the last step's rows
+            self.queue.drain()
+        else:
+            self.queue.drain_for(sequences, keep)
 
     def _plain_step(self, logits: torch.Tensor, layout: RowLayout) -> Step:
         outcome: Any = self._backend.sample(logits, self._state, layout.rows)
@@ -87,6 +116,11 @@ class Pipeline:
         return layout
 
     def _sample(self, logits: torch.Tensor, inputs: StepInputs) -> Outcome:
+        if len(inputs.layout.dense_rows) > self.max_rows_at_once:
+            return sample_in_slices(self._sample_at_once, logits, inputs, self.max_rows_at_once)
+        return self._sample_at_once(logits, inputs)
+
+    def _sample_at_once(self, logits: torch.Tensor, inputs: StepInputs) -> Outcome:
         self.run_processors(logits, inputs)
         outcome = self._backend.sample(logits, self._state, inputs.rows)
         self.observe(logits, inputs, outcome)
@@ -152,7 +186,7 @@ class Pipeline:
     def _export(
         self, logits: torch.Tensor, sequences: list[Sequence], drafts: Drafts, stage: Stage, *, draws: bool
     ) -> tuple[Processed, Any]:
-        self.catch_up()
+        self.catch_up_with(sequences)
         run = partial(self._export_rows, stage, draws)
         if drafts:
             inputs, (exported, status, tokens) = run_with_drafts(run, logits, sequences, drafts, self._state)
@@ -160,30 +194,39 @@ class Pipeline:
             inputs = StepInputs(self._lay_out(sequences))
             exported, status, tokens = run(logits, inputs)
         drawn_rows = np.flatnonzero(tokens != NONE).tolist()
-        return Processed(exported, inputs.row_errors(status), drawn_rows, inputs.stops()), tokens
+        if isinstance(status, np.ndarray):
+            return Processed(exported, inputs.row_errors(status), drawn_rows, inputs.stops()), tokens
+        inputs.drop_logits()
+        known, copy = Processed(exported, {}, drawn_rows, inputs.stops()), HostCopy([status])
+        return PendingProcessed.of(known, lambda: inputs.row_errors(*copy.read())), tokens
 
     def _export_rows(
         self, stage: Stage, draws: bool, logits: torch.Tensor, inputs: StepInputs
     ) -> tuple[torch.Tensor, Any, Any]:
-        """The rows, their status, and the token of each that was also drawn from."""
+        """The rows, their status, and the token of each that was also drawn from. A device keeps the status."""
         if inputs.layout.sparse_rows:
             collect_edits(logits, self._state, inputs)
         drawing = inputs.rows_only_we_can_draw() if draws else []
         self._dense.run(logits, inputs, stage, to_the_end=drawing)
-        exported, status = self._backend.export(logits, self._state, inputs.rows, np.arange(len(logits)), stage)
+        export: Any = self._backend.export
+        if not logits.is_cpu and isinstance(self._backend, PortableBackend):
+            export = self._backend.export_on_device
+        exported, status = export(logits, self._state, inputs.rows, np.arange(len(logits)), stage)
         tokens = np.full(len(logits), NONE, np.int64)
         if drawing:
             slots = tokens.copy()
             slots[drawing] = inputs.rows.slots[drawing]
             outcome = self._backend.sample(logits, self._state, replace(inputs.rows, slots=slots))
             self._tokens.run(logits, inputs, outcome)
-            tokens[drawing], status[drawing] = outcome.tokens[drawing].tolist(), outcome.status[drawing].tolist()
-            exported[[row for row in drawing if tokens[row] == NONE]] = 0.0 if stage == Stage.FINAL else -np.inf
+            tokens[drawing] = np.array(outcome.tokens.tolist())[drawing]
+            copy_rows(status, np.asarray(outcome.status) if logits.is_cpu else outcome.status, drawing)
+            if failed := [row for row in drawing if tokens[row] == NONE]:
+                exported[failed] = 0.0 if stage == Stage.FINAL else -np.inf
         return exported, status, tokens
 
     def measure(self, logits: torch.Tensor, sequences: list[Sequence]) -> Outcome:
         """The kernel's outcome with no processor run, for the statistics of the raw logits."""
-        self.catch_up()
+        self.catch_up_with(sequences)
         self._state.end_overrides()
         return self._backend.sample(logits, self._state, StepInputs(RowLayout(sequences)).rows)
 
@@ -202,7 +245,8 @@ class Pipeline:
         if self._state.mirror and committing:
             slots = np.where([each in drafts for each in owners], NONE, inputs.rows.slots)
             self._state.mirror.advance(slots, torch.as_tensor(outcome.tokens))
-        result = self.queue.put(outcome, committing, partial(self._finish_queued, inputs, drafts, commit))
+        inputs.drop_logits()
+        result = self.queue.put(outcome, owners, committing, partial(self._finish_queued, inputs, drafts, commit))
         return Step(outcome, result, may_stop=bool(inputs.observed))
 
     def _finish_queued(self, inputs: StepInputs, drafts: Drafts, commit: bool, outcome: Outcome) -> StepResult:

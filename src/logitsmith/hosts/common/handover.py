@@ -3,16 +3,16 @@
 The token must follow our order of stages all the same, so we do as little as keeps that order.
 """
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
 
-from logitsmith.hosts.common.rows import force_tokens, select_rows
+from logitsmith.hosts.common.rows import force_tokens, select_rows, to_device
 from logitsmith.params import SamplingParams
 from logitsmith.params.sampling import in_stages
-from logitsmith.sampler import Sampler
+from logitsmith.sampler import Processed, Sampler, Step
 
 PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 _SHAPING = in_stages("temperature", "truncation")
@@ -64,19 +64,74 @@ def hand_over(
 
     `temperatures` are those by which the host will divide the rows, if it will.
     """
+    return start_hand_over(sampler, handover, logits, rows, request_ids, drafts, temperatures)()
+
+
+def start_hand_over(
+    sampler: Sampler,
+    handover: Handover,
+    logits: torch.Tensor,
+    rows: list[int],
+    request_ids: Sequence[Hashable],
+    drafts: Mapping[Any, Sequence[int]] | None = None,
+    temperatures: list[float] | None = None,
+) -> Callable[[], Handed]:
+    """As `hand_over`, but only the function that it returns waits for a device.
+
+    Of several such functions call the latest first, and then the others have nothing to wait for.
+    """
+    started = [
+        (rows[part], _overwrite(sampler, handover, logits, rows[part], ids, own, temperatures and temperatures[part]))
+        for part, ids, own in _slices(request_ids, drafts or {}, sampler.max_rows_at_once)
+    ]
+
+    def finish() -> Handed:
+        errors, stops, drawn_rows = handed = Handed({}, {}, [])
+        for own_rows, result in reversed(started):
+            errors |= {own_rows[index]: cause for index, cause in result.row_errors.items()}
+            stops |= {own_rows[index]: reason for index, reason in result.row_stops.items()}
+            drawn_rows[:0] = own_rows if isinstance(result, Step) else [own_rows[index] for index in result.drawn_rows]
+        return handed
+
+    return finish
+
+
+def _slices(
+    request_ids: Sequence[Hashable], drafts: Mapping[Any, Sequence[int]], most: int
+) -> Iterator[tuple[slice, Sequence[Hashable], Mapping[Any, Sequence[int]]]]:
+    """Runs of whole requests with up to `most` rows: where those rows lie, the requests, and their drafts."""
+    size = max(most // (1 + max(map(len, drafts.values()), default=0)), 1)
+    if len(request_ids) <= size:
+        yield slice(None), request_ids, drafts
+        return
+    end = 0
+    for first in range(0, len(request_ids), size):
+        ids = request_ids[first : first + size]
+        own = {request_id: drafts[request_id] for request_id in ids if request_id in drafts}
+        start, end = end, end + len(ids) + sum(map(len, own.values()))
+        yield slice(start, end), ids, own
+
+
+def _overwrite(
+    sampler: Sampler,
+    handover: Handover,
+    logits: torch.Tensor,
+    rows: list[int],
+    request_ids: Sequence[Hashable],
+    drafts: Mapping[Any, Sequence[int]],
+    temperatures: list[float] | None,
+) -> Step | Processed:
     size = sampler.vocabulary.size
     given = select_rows(logits, rows, size)
     if handover is Handover.TOKEN:
         step = sampler.step(given, request_ids, commit=False, drafts=drafts)
         force_tokens(logits, rows, step.token_ids.clamp(min=0))
-        return Handed(_by_host_row(step.row_errors, rows), _by_host_row(step.row_stops, rows), rows)
+        return step
     processed = sampler.process(given, request_ids, drafts, final=handover is Handover.DISTRIBUTION)
     if handover is Handover.DISTRIBUTION and temperatures:
-        processed.logits.mul_(processed.logits.new_tensor(temperatures)[:, None])
-    logits[rows, :size] = processed.logits.to(logits.dtype)
-    drawn_rows = [rows[index] for index in processed.drawn_rows]
-    return Handed(_by_host_row(processed.row_errors, rows), _by_host_row(processed.row_stops, rows), drawn_rows)
-
-
-def _by_host_row(found: dict[int, str], rows: list[int]) -> dict[int, str]:
-    return {rows[index]: text for index, text in found.items()}
+        processed.logits.mul_(to_device(temperatures, logits)[:, None])
+    if rows:
+        logits[:, :size].index_copy_(0, to_device(rows, logits), processed.logits.to(logits.dtype))
+    # This frees them, since the result is kept for its errors until the last slice is done.
+    processed.logits.set_()  # type: ignore[call-overload]
+    return processed

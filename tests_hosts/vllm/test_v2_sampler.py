@@ -1,5 +1,7 @@
 """The V2 runner's real sampler and slots, given rows that a CPU engine never makes: drafts and warm-up."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -85,3 +87,11 @@ def test_vllms_own_warm_up_passes(engine, admit):
     slot = admit("ours", {"extra_args": {"checksum": 1}})
     engine.runner._dummy_sampler_run(torch.zeros(engine.runner.max_num_reqs, 128))
     assert left(processed(engine, noise(1), (slot, 2, [7]))) == [{residue(PROMPT, [])}]
+
+
+def test_the_methods_in_which_vllm_measures_memory_have_the_names_that_the_reserve_looks_for():
+    from vllm.v1.worker.gpu_worker import Worker
+
+    from logitsmith.hosts.vllm.reserve import START_UP
+
+    assert tuple(inspect.unwrap(getattr(Worker, name)).__code__.co_name for name in START_UP) == START_UP

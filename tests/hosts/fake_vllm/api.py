@@ -48,7 +48,7 @@ class SamplingParams:
 
 
 class VllmConfig:
-    def __init__(self, settings, *, runner, plug_ins, worker_cls, is_async, drafts, logprobs_mode):
+    def __init__(self, settings, *, runner, plug_ins, worker_cls, is_async, drafts, logprobs_mode, device):
         self.additional_config = {"logitsmith": settings}
         self.use_v2_model_runner = runner == "V2"
         self.model_config = SimpleNamespace(
@@ -63,7 +63,7 @@ class VllmConfig:
         )
         self.parallel_config = SimpleNamespace(rank=0, data_parallel_rank=0, worker_cls=worker_cls)
         self.scheduler_config = SimpleNamespace(max_num_seqs=MAX_NUM_SEQS, async_scheduling=is_async)
-        self.device_config = SimpleNamespace(device_type="cpu")
+        self.device_config = SimpleNamespace(device_type=device.type, device=device)
         self.speculative_config = SimpleNamespace(num_speculative_tokens=drafts) if drafts else None
 
 

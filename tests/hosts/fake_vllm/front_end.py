@@ -14,12 +14,17 @@ class LLM:
     def __init__(self, vllm_config, tokenizer):
         self.vllm_config = vllm_config
         worker_class = pkgutil.resolve_name(vllm_config.parallel_config.worker_cls)
-        worker = worker_class(copy.copy(vllm_config))  # in vLLM, it has a process of its own
+        worker = self.worker = worker_class(copy.copy(vllm_config))  # in vLLM, it has a process of its own
         worker.load_model()
         self.runner = worker.model_runner
-        self.runner.warm_up()
         self._scheduler = Scheduler(worker, tokenizer, vllm_config.scheduler_config.async_scheduling)
         self._ids = map(str, itertools.count())
+        self.compile_or_warm_up_model()
+
+    def compile_or_warm_up_model(self):
+        """vLLM's worker sends a request of its own through a whole step, and then measures the free memory."""
+        self.runner.warm_up()
+        self._scheduler.run([Request("_warmup_0_", SamplingParams(max_tokens=1), [0], [])])
 
     def complete(self, prompts, *fields, preempt_at=()):
         """One request for each dict of vLLM's parameters. Each is preempted as its output reaches those lengths."""

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import torch
+
 from tests.hosts import parts
 from tests.hosts.fake_vllm import api, runner_v1, runner_v2, worker
 
@@ -43,12 +45,20 @@ _BOUND_TO_VLLM = ("vllm", "logitsmith.hosts.vllm", "tests.hosts.old_plug_in")
 
 
 @contextlib.contextmanager
-def running(route, runner, settings=None, *, is_async=False, drafts=0, logprobs_mode="raw_logprobs", has_v1=True):
+def running(route, runner, settings=None, *, has_v1=True, **options):
     """An engine with the test processors loaded. With `has_v1` off, this vLLM has lost the V1 interface."""
+    with installed(has_v1=has_v1) as vllm:
+        yield vllm.LLM(config_for(route, runner, settings, **options), _tokenizer())
+
+
+def installed(*, has_v1=True):
+    return _installed(_MODULES | (_V1_INTERFACE if has_v1 else {}))
+
+
+def config_for(route, runner, settings=None, *, is_async=False, drafts=0, logprobs_mode="raw_logprobs", device="cpu"):
     settings = {"processors": parts.PROCESSORS} | (settings or {})
     options = {"runner": runner, "is_async": is_async, "drafts": drafts, "logprobs_mode": logprobs_mode}
-    with _installed(_MODULES | (_V1_INTERFACE if has_v1 else {})) as vllm:
-        yield vllm.LLM(api.VllmConfig(settings, **_ROUTES[route], **options), _tokenizer())
+    return api.VllmConfig(settings, **_ROUTES[route], **options, device=torch.device(device))
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 
 import numpy as np
-import torch
 
 from tests.hosts.fake_vllm import stages
 from tests.hosts.fake_vllm.api import BatchUpdate, MoveDirectionality, SamplerOutput, SamplingParams
@@ -32,7 +31,7 @@ class Sampler:
 
 class Runner:
     def __init__(self, vllm_config, plug_in_classes):
-        self.device = torch.device("cpu")
+        self.device = vllm_config.device_config.device
         self._is_async = vllm_config.scheduler_config.async_scheduling
         self._plug_ins = [each(vllm_config, self.device, False) for each in plug_in_classes]
         self._steps = 0
@@ -44,7 +43,7 @@ class Runner:
 
     def warm_up(self):
         rows = [stages.Row(SamplingParams(), [0], [])] * 2
-        self.sampler.forward(stages.logits_after([[0]] * 2), SimpleNamespace(rows=rows, plug_ins=[]))
+        self.sampler.forward(stages.logits_after([[0]] * 2).to(self.device), SimpleNamespace(rows=rows, plug_ins=[]))
 
     def execute_model(self, step):
         scheduled = {request.id: request for request in step.ends}
@@ -94,7 +93,7 @@ class Runner:
         metadata = SimpleNamespace(rows=[request.row() for request in requests], plug_ins=self._plug_ins)
         self.input_batch.sampling_metadata = metadata
         logits = stages.logits_after(request.all_ids[: ends[request]] for request in requests)
-        sampled = self.sampler.forward(logits=logits, sampling_metadata=metadata)
+        sampled = self.sampler.forward(logits=logits.to(self.device), sampling_metadata=metadata)
         for row in np.flatnonzero(~discarded):
             requests[row].take(sampled, row)
             outputs[row].append(-1 if self._is_async else requests[row].token_ids[-1])

@@ -53,17 +53,17 @@ def _buffer(*shape):
     return SimpleNamespace(gpu=tensor, np=tensor.numpy())
 
 
-def _input_batch(req_ids, slots, histories, rows):
+def _input_batch(req_ids, slots, histories, rows, device):
     """`histories` has, for each request, the tokens behind each of its rows: one row, and one more for each draft."""
     columns = [
         (slot, offset, len(tokens) - 1, tokens[-1])
         for slot, each in zip(slots, histories, strict=True)
         for offset, tokens in enumerate(each)
     ]
-    expanded, offsets, positions, inputs = torch.tensor(columns).T
+    expanded, offsets, positions, inputs = torch.tensor(columns, device=device).unbind(1)
     return SimpleNamespace(
         req_ids=req_ids,
-        idx_mapping=torch.tensor(slots),
+        idx_mapping=torch.tensor(slots, device=device),
         idx_mapping_np=np.array(slots),
         expanded_idx_mapping=expanded,
         expanded_local_pos=offsets,
@@ -76,20 +76,21 @@ def _input_batch(req_ids, slots, histories, rows):
 
 class Runner:
     def __init__(self, vllm_config, plug_in_classes):
-        self.device = torch.device("cpu")
+        self.device = vllm_config.device_config.device
         self._drafts = getattr(vllm_config.speculative_config, "num_speculative_tokens", 0)
         self._free, self._steps = list(range(SLOTS)), 0
         self.accepted_drafts = self.rejected_drafts = 0
         shown = {"device": self.device, "max_num_reqs": SLOTS, "vocab_size": VOCAB}
         shown |= {name: _buffer(SLOTS) for name in ("prompt_len", "prefill_len", "total_len")}
-        shown["all_token_ids"] = SimpleNamespace(gpu=_buffer(SLOTS, MAX_MODEL_LEN).gpu)
+        shown["all_token_ids"] = SimpleNamespace(gpu=_buffer(SLOTS, MAX_MODEL_LEN).gpu.to(self.device))
         self.req_states = SimpleNamespace(**shown, req_id_to_index={}, index_to_req_id={})  # no plug-in sees the ids
         plug_ins = [each(vllm_config, SimpleNamespace(**shown)) for each in plug_in_classes]
         self.sampler = Sampler(vllm_config.model_config.logprobs_mode, self.req_states, plug_ins)
 
     def warm_up(self):
-        batch = _input_batch(["warm-0", "warm-1"], [0, 1], [[[0]]] * 2, [stages.Row(SamplingParams(), [0], [])] * 2)
-        self.sampler(stages.logits_after([[0]] * 2), batch)
+        rows = [stages.Row(SamplingParams(), [0], [])] * 2
+        batch = _input_batch(["warm-0", "warm-1"], [0, 1], [[[0]]] * 2, rows, self.device)
+        self.sampler(stages.logits_after([[0]] * 2).to(self.device), batch)
 
     def execute_model(self, step):
         states = self.req_states
@@ -134,8 +135,9 @@ class Runner:
             histories.append([request.all_ids[: ends[request]] + prefix for prefix in prefixes])
             rows += map(request.row, prefixes)
         ids = [request.id for request in requests]
-        batch = _input_batch(ids, [self.req_states.req_id_to_index[each] for each in ids], histories, rows)
-        sampled, row = self.sampler(stages.logits_after(tokens for each in histories for tokens in each), batch), 0
+        slots = [self.req_states.req_id_to_index[each] for each in ids]
+        logits = stages.logits_after(tokens for each in histories for tokens in each).to(self.device)
+        sampled, row = self.sampler(logits, _input_batch(ids, slots, histories, rows, self.device)), 0
         for request, own in zip(requests, drafts, strict=True):
             if ends[request] == len(request.all_ids):  # or else it is part-way through its prefill
                 self._verify(request, own, sampled, row)

@@ -1,6 +1,7 @@
 """Who runs in each step, and when a request ends. It is short of room, so that prompts are read in chunks."""
 
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from tests.hosts.fake_vllm import stages
@@ -42,6 +43,7 @@ class SchedulerOutput(NamedTuple):
     ends: dict[Request, int]  # each request that runs, and how far the model reads it
     finished_req_ids: set[str]
     preempted_req_ids: set[str]
+    scheduled_new_reqs: list  # on the V2 runner, a preempted request comes back as a new one
 
 
 class Scheduler:
@@ -60,6 +62,7 @@ class Scheduler:
                 request.computed = len(request.all_ids) - 1 if len(request.token_ids) > before[request] else end
             for request in [*self._running, *self._waiting]:
                 self._check_stop(request, before[request] if self._is_async else len(request.token_ids))
+        self._worker.execute_model(self._schedule())  # with no rows, to tell the worker of the last to finish
 
     def _schedule(self):
         preempted = [request for request in self._running if self._is_due_for_preemption(request)]
@@ -70,10 +73,12 @@ class Scheduler:
             if budget and len(request.token_ids) < request.params.max_tokens:
                 ends[request] = min(len(request.all_ids), request.computed + budget)
                 budget -= ends[request] - request.computed
-        self._running += [request for request in ends if request in self._waiting]
+        admitted = [request for request in ends if request in self._waiting]
+        self._running += admitted
         self._waiting = [request for request in self._waiting if request not in ends]
         finished, self._finished = self._finished, set()
-        return SchedulerOutput(ends, finished, {request.id for request in preempted})
+        new = [SimpleNamespace(req_id=request.id, prefill_token_ids=request.all_ids) for request in admitted]
+        return SchedulerOutput(ends, finished, {request.id for request in preempted}, new)
 
     def _is_due_for_preemption(self, request):
         return request.preempt_at and request.preempt_at[0] <= len(request.token_ids) < request.params.max_tokens

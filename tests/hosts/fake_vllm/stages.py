@@ -57,7 +57,8 @@ def penalise(logits, rows):
 def draw(logits, rows):
     """The tokens, and the logits that they were drawn from. A seed's stream is not logitsmith's."""
     shaped = torch.stack([_shape(values, row.params) for values, row in zip(logits, rows, strict=True)])
-    return torch.tensor([_token(values, row) for values, row in zip(shaped, rows, strict=True)]), shaped
+    tokens = [_token(values, row) for values, row in zip(shaped, rows, strict=True)]
+    return torch.tensor(tokens, device=logits.device), shaped
 
 
 def _shape(values, params):

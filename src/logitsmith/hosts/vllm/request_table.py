@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 
 class RequestTable:
     def __init__(self, req_states: Any) -> None:
@@ -15,8 +17,23 @@ class RequestTable:
         return int(_on_host(self._states.prefill_len)[req_idx])
 
     def tokens(self, req_idx: int, start: int, end: int) -> list[int]:
+        return self._tokens[req_idx, start:end].tolist()
+
+    def start_reading_prefill(self, req_idx: int) -> torch.Tensor:
+        """The prefill's tokens on the host. There is no wait, so they may be read only after a later one."""
+        tokens = self._tokens[req_idx, : self.prefill_length(req_idx)]
+        return tokens.to("cpu", non_blocking=tokens.is_cuda)
+
+    def tokens_before(self, req_indices: torch.Tensor, positions: torch.Tensor, count: int) -> torch.Tensor:
+        """[rows, count], on the device: the tokens that lead up to each position. Any before the first are junk."""
+        columns = positions[:, None] + torch.arange(-count, 0, device=positions.device)
+        return self._tokens[req_indices[:, None], columns.clamp(0, self._tokens.shape[1] - 1)]
+
+    @property
+    def _tokens(self) -> torch.Tensor:
         table = self._states.all_token_ids
-        return list(getattr(table, "gpu", table)[req_idx, start:end].tolist())
+        tokens: torch.Tensor = getattr(table, "gpu", table)
+        return tokens
 
 
 def _on_host(lengths: Any) -> Any:

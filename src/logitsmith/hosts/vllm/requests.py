@@ -1,6 +1,7 @@
 """One of vLLM's requests, as both routes hold it."""
 
 import dataclasses
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,10 @@ from logitsmith.hosts.common.preemption import Saved
 from logitsmith.hosts.vllm.searching.messages import ticket_of
 from logitsmith.hosts.vllm.shared import SharedSampler, describe, logger
 from logitsmith.params import SamplingParams
+from logitsmith.sampler import Snapshot
 from logitsmith.text.stops import StopChecker
+
+_NEW = Snapshot(SamplingParams(), array("i"), array("i"), choice=0, random_keys=())
 
 
 class VllmRequest:
@@ -22,6 +26,8 @@ class VllmRequest:
         self._shared, self._sampler, self.vllm_params = shared, shared.sampler, vllm_params
         endings = [vllm_params.eos_token_id, *self._sampler.vocabulary.eos_token_ids, *vllm_params.stop_token_ids]
         self.eos = next((token for token in endings if token is not None), 0)  # the token that we end it with
+        # Drawn before anything can fail, or a fault on one rank would shift that rank's seeds for all later requests.
+        self._seed = shared.seeds.getrandbits(63)
         self.error: str | None = None
         self._logged_error: str | None = None
         self._stops: StopChecker | None = None
@@ -38,15 +44,12 @@ class VllmRequest:
         """Put the request in the sampler, once its tokens can be read. `saved` is from before a preemption."""
         with self._failing_on_error():
             tokens: dict[str, Any] = {"prompt_ids": prompt, "output_ids": output}
-            if saved is None:
-                self._sampler.add(self, self.params, **tokens)
-                if output and self._sampler.snapshot(self).records:
-                    self.fail("its processors' records were lost while vLLM had preempted it")
-                return
-            # A new seed is for a false match with an identical request, which would otherwise draw the same.
-            seed = self._shared.seeds.getrandbits(63) if self.params.seed is None else self.params.seed
-            self._sampler.restore(self, dataclasses.replace(saved.stream, params=self.params, **tokens), seed=seed)
-            if output[-1:] == [self.eos]:
+            snapshot = dataclasses.replace(saved.stream if saved else _NEW, params=self.params, **tokens)
+            # One that comes back has a new seed too, as a false match with its twin would otherwise draw the same.
+            self._sampler.restore(self, snapshot, seed=self._seed if self.params.seed is None else self.params.seed)
+            if saved is None and output and self._sampler.snapshot(self).records:
+                self.fail("its processors' records were lost while vLLM had preempted it")
+            elif saved and output[-1:] == [self.eos]:
                 self.error = saved.error
 
     @property
@@ -81,8 +84,11 @@ class VllmRequest:
 
     def log_error(self, cause: str) -> None:
         if cause != self._logged_error:
-            logger.error("a request is forced to EOS: %r", cause)
+            self._log(cause)
         self._logged_error = cause
+
+    def _log(self, cause: str) -> None:
+        logger.error("a request is forced to EOS: %r", cause)
 
     @contextmanager
     def _failing_on_error(self) -> Iterator[None]:

@@ -10,6 +10,8 @@ import torch
 from logitsmith.contracts import Vocabulary
 from logitsmith.hosts.common.preemption import RemovedRequests
 from logitsmith.hosts.vllm import config
+from logitsmith.hosts.vllm.ranks import Ranks
+from logitsmith.hosts.vllm.reserve import MemoryReserve
 from logitsmith.hosts.vllm.searching import messages
 from logitsmith.hosts.vllm.searching.jobs import SearchJobs
 from logitsmith.hosts.vllm.translate import Translator
@@ -39,7 +41,8 @@ class SharedSampler:
             raise ValueError("a V1 plug-in knows one row for each request, so it cannot run with speculative decoding")
         self.worker_draws = False  # set once `Worker` has replaced vLLM's sampler; `Processors` then does nothing
         self._config = vllm_config  # held, so that no other object can take its id
-        self.seeds = random.Random(config.replica_name(vllm_config))  # ranks make the same calls, so they agree
+        self.seeds = random.Random(config.replica_name(vllm_config))  # ranks open the same requests, so they agree
+        self.ranks = Ranks(vllm_config)
         # A whole batch can be preempted at once, and as many requests again may finish before it is back.
         self.removed = RemovedRequests(2 * vllm_config.scheduler_config.max_num_seqs)
         entries = self.translator.entries
@@ -52,6 +55,7 @@ class SharedSampler:
             telemetry=settings.open_telemetry() if config.writes_telemetry(vllm_config) else None,
         )
         self.sampler.warm_up(torch.float32)
+        self.reserve = MemoryReserve(vllm_config, device, sees_batches=self.translator.sees_batches)
         self.stop_vocabulary = _for_stop_rules(self.sampler.vocabulary)
         self.search_jobs = SearchJobs(self.sampler, describe)
         # `LLM.collective_rpc` calls a worker's method by name. Sending it a function would take vLLM's insecure

@@ -71,6 +71,8 @@ class _V2:
         self._step = PluginStep(SharedSampler.of(vllm_config, req_states.device), AFTER_V2_PLUG_INS)
         self._table = RequestTable(req_states)
         self._requests: dict[int, PluginRequest] = {}  # by index
+        self._unread: set[int] = set()  # the indices whose prefills have yet to be read from the device
+        self._most_drafts = getattr(vllm_config.speculative_config, "num_speculative_tokens", None) or 0
 
     def add_request(self, req_idx: int, vllm_params: Any) -> bool:
         if previous := self._requests.pop(req_idx, None):
@@ -82,30 +84,42 @@ class _V2:
                     if other.req_id == request.req_id:
                         other.remove()
             self._requests[req_idx] = request
+            self._unread.add(req_idx)
         return req_idx in self._requests
 
     def apply(self, logits: torch.Tensor, ctx: Any) -> None:
-        if self._requests.keys().isdisjoint(ctx.idx_mapping_np.tolist()):
+        if not (ours := self._requests.keys() & ctx.idx_mapping_np.tolist()):
             return  # with no wait for the device
-        # For each row: its request, and the position and id of the token that the model was fed. That token is the
-        # request's last in its first row, and a draft (or -1, as padding) in any further rows.
-        columns = (ctx.expanded_idx_mapping, ctx.pos, ctx.input_ids)
-        req_indices, positions, inputs = torch.stack([column.long() for column in columns]).tolist()
+        prefills = {req_idx: self._table.start_reading_prefill(req_idx) for req_idx in ours & self._unread}
+        fed = self._read_rows(ctx)  # the one wait, which covers the prefills too
+        for req_idx, prefill in prefills.items():
+            tokens, request, start = prefill.tolist(), self._requests[req_idx], self._table.prompt_length(req_idx)
+            request.prompt, request.output = tokens[:start], tokens[start:]
+        self._unread -= ours
         batch = []
-        for req_idx, group in itertools.groupby(range(len(req_indices)), req_indices.__getitem__):
+        for req_idx, group in itertools.groupby(range(len(fed)), lambda row: fed[row][0]):
             row, *later = group
-            request = self._requests.get(req_idx)
-            if request and positions[row] + 1 >= self._table.prefill_length(req_idx):  # or else it is mid-prefill
-                self._read_tokens(request, req_idx, positions[row] + 1, inputs[row])
-                drafts = itertools.takewhile(lambda token: token >= 0, (inputs[index] for index in later))
-                batch.append(RequestRows(request, row, list(drafts)))
+            _, position, *latest = fed[row]
+            if req_idx in ours and position + 1 >= self._table.prefill_length(req_idx):  # or else it is mid-prefill
+                self._update_output(req_idx, position + 1, latest)
+                drafts = itertools.takewhile(lambda token: token >= 0, (fed[index][-1] for index in later))
+                batch.append(RequestRows(self._requests[req_idx], row, list(drafts)))
         self._step.apply(logits, batch)
 
-    def _read_tokens(self, request: PluginRequest, req_idx: int, length: int, last: int) -> None:
-        """Make the request's prompt and output those of a sequence of `length` tokens, which ends in `last`."""
-        start, output = self._table.prompt_length(req_idx), request.output
-        request.prompt = request.prompt or self._table.tokens(req_idx, 0, start)
-        del output[length - start :]
-        if (missing := length - start - len(output)) > 0:
-            # Usually only `last` is missing, and then the device need not be read again.
-            output += [last] if missing == 1 else self._table.tokens(req_idx, length - missing, length)
+    def _read_rows(self, ctx: Any) -> list[list[int]]:
+        """For each row: its request, its position, as many earlier tokens as there can be drafts, and the token fed.
+
+        That token is the request's last in its first row, and a draft (or -1, as padding) in any further rows.
+        """
+        req_indices, positions = ctx.expanded_idx_mapping.long(), ctx.pos.long()
+        earlier = [self._table.tokens_before(req_indices, positions, self._most_drafts)] if self._most_drafts else []
+        return torch.column_stack([req_indices, positions, *earlier, ctx.input_ids]).tolist()
+
+    def _update_output(self, req_idx: int, length: int, latest: list[int]) -> None:
+        """Make the request's output that of a sequence of `length` tokens, which ends in `latest`."""
+        output, wanted = self._requests[req_idx].output, length - self._table.prompt_length(req_idx)
+        del output[wanted:]
+        if (missing := wanted - len(output)) > len(latest):  # vLLM has drawn for it in a step that we did not see
+            output += self._table.tokens(req_idx, length - missing, length)
+        elif missing:
+            output += latest[-missing:]

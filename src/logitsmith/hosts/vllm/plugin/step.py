@@ -1,17 +1,21 @@
 """A step's work from inside a logits processor, where vLLM has yet to apply its last stages and to draw."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from logitsmith.hosts.common.handover import Handover, choose_handover, hand_over
+from logitsmith.hosts.common.handover import Handed, Handover, choose_handover, start_hand_over
 from logitsmith.hosts.common.preemption import Saved, request_digest
-from logitsmith.hosts.common.rows import force_tokens, select_rows, to_device, without_placeholders
+from logitsmith.hosts.common.rows import force_tokens, rows_together, to_device, without_placeholders
+from logitsmith.hosts.vllm.plugin.agreement import RowFindings, agree
 from logitsmith.hosts.vllm.requests import VllmRequest
 from logitsmith.hosts.vllm.searching.jobs import JobRow
 from logitsmith.hosts.vllm.shared import SharedSampler, describe
+
+_ON_ANOTHER_RANK = "it has failed on another rank, whose log has the cause"
+_RANKS_DIFFER = "its ranks have drawn different tokens, as they do if a processor is not deterministic"
 
 
 class PluginRequest(VllmRequest):
@@ -100,46 +104,96 @@ class PluginStep:
         self.requests.remove(request)
 
     def apply(self, logits: torch.Tensor, batch: list[RequestRows]) -> None:
-        """Change the requests' rows in place. It never raises, since that would end the engine."""
-        running, jobs = [], []
+        """Change the requests' rows in place. An exception ends the engine, so only lack of memory raises one."""
+        if not batch:
+            return
+        self.shared.reserve.release()
+        try:
+            found = self._apply_here(logits, batch)
+        except torch.OutOfMemoryError:
+            if self.shared.ranks.are_several:  # the others would otherwise wait for this rank
+                agree(self.shared.ranks, len(logits), RowFindings(set(), {}, is_out_of_memory=True), {})
+            raise
+        if self.shared.ranks.are_several:
+            found = self._agree(len(logits), batch, found)
+        if found.job_tokens:
+            force_tokens(logits, list(found.job_tokens), to_device(list(found.job_tokens.values()), logits))
+        for each in batch if found.failed else ():
+            force_tokens(logits, [row for row in each.rows if row in found.failed], each.request.eos)
+
+    def _apply_here(self, logits: torch.Tensor, batch: list[RequestRows]) -> RowFindings:
+        """This rank's work. The rows that it reports have yet to be forced to their tokens."""
+        running, jobs, failed = [], [], set()
         for each in batch:
             if each.request.ticket is not None:
                 jobs.append(JobRow(each.first, each.request.ticket, len(each.request.known_output())))
             elif each.request.sync_with_vllm():
+                each.request.provisional_error = None
                 running.append(each)
+            elif each.request.error:
+                failed.update(each.rows)
             else:
                 force_tokens(logits, each.rows, each.request.eos)
-        if jobs:
-            tokens = to_device(self.shared.search_jobs.choose(logits, jobs), logits)
-            force_tokens(logits, [job.row for job in jobs], tokens)
-        if logged := [each for each in running if each.request.req_id is not None]:
+        tokens = self.shared.search_jobs.choose(logits, jobs) if jobs else []
+        if logged := {each.first: each.request for each in running if each.request.req_id is not None}:
             self._log(logits, logged)
-        for handover in Handover:
-            if group := [each for each in running if each.request.handover is handover]:
-                self._hand_over(logits, group, handover)
+        groups = {handover: [each for each in running if each.request.handover is handover] for handover in Handover}
+        started = [(group, self._start(logits, group, handover)) for handover, group in groups.items() if group]
+        for group, finish in reversed(started):
+            failed.update(self._finish(logits, group, finish))
+        return RowFindings(failed, {job.row: token for job, token in zip(jobs, tokens, strict=True)})
 
-    def _log(self, logits: torch.Tensor, logged: list[RequestRows]) -> None:
+    def _agree(self, rows: int, batch: list[RequestRows], own: RowFindings) -> RowFindings:
+        requests = {each.first: each for each in batch if each.request.ticket is None}
+        outputs = {row: each.request.known_output() for row, each in requests.items()}
+        found, differing = agree(self.shared.ranks, rows, own, outputs)
+        if found.is_out_of_memory:
+            raise torch.OutOfMemoryError("logitsmith has run out of device memory on another rank")
+        for row in differing:
+            requests[row].request.fail(_RANKS_DIFFER)
+            found.failed.update(requests[row].rows)
+        for row in requests.keys() & found.failed - own.failed - differing:
+            requests[row].request.provisional_error = _ON_ANOTHER_RANK
+            requests[row].request.log_error(_ON_ANOTHER_RANK)
+        return found
+
+    def _log(self, logits: torch.Tensor, logged: dict[int, PluginRequest]) -> None:
         """Record the rows before vLLM draws from them, since it never tells a plug-in of a request's last token."""
-        try:
-            given = select_rows(logits, [each.first for each in logged], self._sampler.vocabulary.size)
-            self._sampler.log_logits(given, [each.request for each in logged])
-            self._sampler.flush()
-        except Exception as error:
-            describe(error)  # only one rank logs, so failing a request here would make the ranks disagree
+        sampler = self._sampler
+        with rows_together(logits, list(logged), sampler.vocabulary.size, sampler.max_rows_at_once) as (given, rows):
+            try:
+                sampler.log_logits(given, [logged[row] for row in rows])
+                sampler.flush()
+            except Exception as error:
+                describe(error)  # the records are lost, but the tokens need not be
 
-    def _hand_over(self, logits: torch.Tensor, group: list[RequestRows], handover: Handover) -> None:
+    def _start(self, logits: torch.Tensor, group: list[RequestRows], handover: Handover) -> Callable[[], Handed]:
         rows = [row for each in group for row in each.rows]
         temperatures = [each.request.params.temperature for each in group for _ in each.rows]
         requests = [each.request for each in group]
         drafts = {each.request: each.drafts for each in group if each.drafts}
         try:
-            causes, stops, _ = hand_over(self._sampler, handover, logits, rows, requests, drafts, temperatures)
+            return start_hand_over(self._sampler, handover, logits, rows, requests, drafts, temperatures)
         except Exception as error:
-            causes, stops = dict.fromkeys(rows, describe(error)), {}
-        for each in group:
+            handed = _all_failed(group, error)
+            return lambda: handed
+
+    def _finish(self, logits: torch.Tensor, group: list[RequestRows], finish: Callable[[], Handed]) -> list[int]:
+        """Returns the rows that have failed."""
+        try:
+            causes, stops, _ = finish()
+        except Exception as error:
+            causes, stops, _ = _all_failed(group, error)
+        for each in group if causes or stops else ():
             each.request.provisional_error = causes.get(each.first)
             if failed := [row for row in each.rows if row in causes]:
                 each.request.log_error(causes.get(each.first) or f"should its drafts be accepted: {causes[failed[0]]}")
-                force_tokens(logits, failed, each.request.eos)
-            if stops and (past_the_end := [row + 1 for row in each.rows[:-1] if row in stops]):
-                force_tokens(logits, past_the_end, each.request.eos)
+            force_tokens(logits, [row + 1 for row in each.rows[:-1] if row in stops], each.request.eos)
+        return list(causes)
+
+
+def _all_failed(group: list[RequestRows], error: Exception) -> Handed:
+    """Lack of memory is raised again, as by vLLM's own sampler. EOS for a whole group would pass for its replies."""
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    return Handed(dict.fromkeys((row for each in group for row in each.rows), describe(error)), {}, [])

@@ -141,7 +141,9 @@ class SearchJobs:
             except Exception as error:
                 jobs[row].fail(self._describe(error))
         for run, expands in ((self._draw, False), (self._expand, True)):
-            if group := {row: job for row, job in jobs.items() if not job.is_done and bool(job.order.best) == expands}:
+            chosen = [(row, job) for row, job in jobs.items() if not job.is_done and bool(job.order.best) == expands]
+            for start in range(0, len(chosen), self._sampler.max_rows_at_once):
+                group = dict(chosen[start : start + self._sampler.max_rows_at_once])
                 try:
                     run(select_rows(logits, list(group), self._sampler.vocabulary.size), list(group.values()))
                 except Exception as error:

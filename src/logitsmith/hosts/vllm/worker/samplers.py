@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 
+from logitsmith.hosts.common.rows import to_device
 from logitsmith.hosts.vllm import config
 from logitsmith.hosts.vllm.request_table import RequestTable
 from logitsmith.hosts.vllm.worker.step import Draw, WorkerRequest, WorkerStep, logprob_columns
@@ -14,12 +15,12 @@ class _Replacement:
     """Mixed in ahead of vLLM's own sampler class, the stock one. No name here may be one that the stock class uses."""
 
     _worker_step: WorkerStep
-    _our_tokens: tuple[list[int], torch.Tensor] | None = None  # rows and tokens, while the stock sampler runs
+    _our_tokens: tuple[torch.Tensor, torch.Tensor] | None = None  # rows and tokens, while the stock sampler runs
 
     def _with_stock(self, draw: Draw, requests: list[WorkerRequest | None], run: Any) -> Any:
         """Run the stock sampler whole, with our tokens put in the place of its own before it scores them."""
         rows = [row for row, request in enumerate(requests) if request and not request.vllm_draws]
-        self._our_tokens = rows, draw.tokens
+        self._our_tokens = (to_device(rows, draw.tokens), draw.tokens) if rows else None
         try:
             return run()
         finally:
@@ -130,7 +131,9 @@ class V2Sampler(_Replacement):
             return None
         request, start = self._worker_step.requests[request_id], self._table.prompt_length(req_idx)
         if request.length != length - start and not request.vllm_draws:
-            tokens = self._table.tokens(req_idx, 0, length)
+            tokens = self._worker_step.prefills.pop(request_id, [])
+            if len(tokens) != length:  # vLLM has drawn for it in a step that we did not see
+                tokens = self._table.tokens(req_idx, 0, length)
             request.sync_with_vllm(tokens[:start], tokens[start:])
         return request
 

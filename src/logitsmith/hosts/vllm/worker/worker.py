@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from vllm.platforms import current_platform
 
 from logitsmith.hosts.vllm import config
@@ -30,7 +31,7 @@ class Worker(StockWorker):  # type: ignore[misc]
 
     def execute_model(self, scheduler_output: Any, *rest: Any, **named: Any) -> Any:
         if self._logitsmith_step is not None:
-            self._logitsmith_step.close(scheduler_output.finished_req_ids)
+            self._logitsmith_step.follow(scheduler_output)
         return super().execute_model(scheduler_output, *rest, **named)
 
 
@@ -52,6 +53,8 @@ def take_over(runner: Any, vllm_config: Any) -> WorkerStep | None:
     shared = SharedSampler.of(vllm_config, runner.device)
     shared.worker_draws = True
     shared.sampler.warm_up(getattr(vllm_config.model_config, "head_dtype", vllm_config.model_config.dtype))
+    # The first call opens the ranks' connection, which takes time and device memory.
+    shared.ranks.follow_first(torch.zeros(1, dtype=torch.int64, device=runner.device))
     # The object stays and its class changes: vLLM holds it in several places, and its constructor differs by release.
     sampler, step = runner.sampler, WorkerStep(shared)
     sampler.__class__ = type(kind.__name__, (kind, type(sampler)), {})

@@ -65,7 +65,7 @@ class StandIn(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__, dict(kwargs or {})
-        if subclasses := [each for each in types if each is not torch.Tensor]:
+        if subclasses := [each for each in types if each not in (torch.Tensor, torch.nn.Parameter)]:
             with self:  # torch has left this mode for the call, and would not show us what the subclass does
                 return subclasses[0].__torch_function__(function, types, args, kwargs)
         if name == "__get__":

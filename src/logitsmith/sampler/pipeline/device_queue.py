@@ -9,7 +9,7 @@ from logitsmith.sampler.pipeline.host_copy import HostCopy
 from logitsmith.sampler.sequence import Sequence
 from logitsmith.sampler.step import StepResult
 
-MAX_QUEUED = 256  # steps in all. Only those that share a sequence count towards its lag
+MAX_QUEUED = 256  # steps in all, such as those of a host's slices, which commit nothing and share no sequence
 
 Finish = Callable[[Outcome], StepResult]  # given a step's outcome on the host, commits it if it asked for that
 
@@ -58,10 +58,16 @@ class DeviceQueue:
         while len(self.steps) > keep:
             self._finish_oldest()
 
-    def drain_for(self, sequences: Collection[Sequence], keep: int = 0) -> None:
-        """As `drain`, but only the steps that have a row of these sequences count."""
-        later = [at for at, step in enumerate(reversed(self.steps)) if not step.owners.isdisjoint(sequences)]
-        self.drain(keep=min(later[keep], MAX_QUEUED) if len(later) > keep else MAX_QUEUED)
+    def drain_for(self, sequences: Collection[Sequence]) -> None:
+        """Finish the steps up to the last that has a row of these sequences."""
+        ages = (age for age, step in enumerate(reversed(self.steps)) if not step.owners.isdisjoint(sequences))
+        self.drain(keep=next(ages, len(self.steps)))
+
+    def make_room(self, sequences: Collection[Sequence], lag: int) -> None:
+        """Before a step of these sequences, leave at most `lag` steps that commit or that have a row of theirs."""
+        steps = enumerate(reversed(self.steps))
+        ages = [age for age, step in steps if step.committing or not step.owners.isdisjoint(sequences)]
+        self.drain(keep=min([*ages[lag:], MAX_QUEUED]))
 
     def close_later(self, sequence: Sequence) -> None:
         """Free the sequence's slot once its queued steps are finished, with no wait for them."""

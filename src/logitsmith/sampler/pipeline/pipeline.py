@@ -61,7 +61,7 @@ class Pipeline:
                 return self._plain_step(logits, layout)
         self._backlog.flush()
         if self.queue.steps:
-            self._drain_for(sequences, keep=MAX_LAG - 1 if self._can_run_ahead(sequences, drafts, logits.dtype) else 0)
+            self.queue.make_room(sequences, MAX_LAG - 1 if self._can_run_ahead(sequences, drafts, logits.dtype) else 0)
         if drafts:
             inputs, outcome = run_with_drafts(self._sample, logits, sequences, drafts, self._state)
         else:
@@ -82,7 +82,7 @@ class Pipeline:
         """As `catch_up`, with no wait for the steps after the last that has a row of these sequences."""
         self._backlog.flush()
         if self.queue.steps:
-            self._drain_for(sequences, keep=0)
+            self.queue.drain_for(sequences)
 
     def close(self, sequence: Sequence) -> None:
         """Free a sequence's slot. Only a logged one waits for a device, since its log must be whole when it leaves."""
@@ -93,12 +93,6 @@ class Pipeline:
         if sequence.plan.log_target:
             self.queue.drain_for([sequence])
         self.queue.close_later(sequence)
-
-    def _drain_for(self, sequences: list[Sequence], keep: int) -> None:
-        if self._dense.has_batch_processors:  # they still hold the outputs of the last step's rows
-            self.queue.drain()
-        else:
-            self.queue.drain_for(sequences, keep)
 
     def _plain_step(self, logits: torch.Tensor, layout: RowLayout) -> Step:
         outcome: Any = self._backend.sample(logits, self._state, layout.rows)

@@ -111,7 +111,7 @@ def test_the_worker_logs_a_fault_on_the_device_by_the_end_and_never_waits_for_it
 def test_the_worker_takes_many_rows_where_they_lie_and_leaves_the_logits_as_they_were(monkeypatch):
     """vLLM's own sampler scores the logits after us, for the request that names tokens."""
     monkeypatch.setattr("logitsmith.sampler.pipeline.pipeline.SLICE_LOGITS", 1)
-    fields = [FAILING | {"ignore_eos": True}, PLAIN[0], {"logprob_token_ids": [3]}, DENSE]
+    fields = [FAILING | {"ignore_eos": True}, PLAIN[0], DENSE | {"logprobs": 1}, {"logprob_token_ids": [3]}]
     fields = [own | {"seed": 1, "max_tokens": 6} for own in fields]
     with stand_in(), on_device("Worker", "V1") as engine:
         outputs = engine.complete([[1], [2], [3], [4]], *fields)
@@ -175,7 +175,7 @@ def test_no_step_needs_a_build_of_a_kernel_that_the_warm_up_did_not(no_fault, ro
         for rows, width in ((2, size), (3, 100_032), (17, size), (600 if route == "Worker" else 33, 100_032)):
             device.launches = []
             batch.admit(rows, kinds)
-            batch.step(torch.empty(rows, width, dtype=dtype, device=CUDA)[:, :size])
+            batch.step(torch.empty(rows, width, dtype=dtype, device=CUDA))
             assert device.launches and set(device.launches) <= built
 
 

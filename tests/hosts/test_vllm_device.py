@@ -11,7 +11,7 @@ import torch
 from tests.hosts.fake_vllm import install, stages
 from tests.hosts.fake_vllm.full_batch import FullBatch
 from tests.hosts.parts import EOS, obeys_checksum
-from tests.hosts.request_table import LONG, ours
+from tests.hosts.request_table import LONG, SEEDED_CONTROLS, ours
 from tests.kernels.stand_in import CUDA, MIB, StandIn
 
 ROWS, VOCABULARY = 1024, 128_256
@@ -195,3 +195,12 @@ def test_a_second_rank_adds_no_wait(monkeypatch, route, most):
         waits, calls[:] = waits_by_step(engine, device), []
         engine.tokens([[1]], HANDOVERS["token"] | {"max_tokens": 3, "ignore_eos": True})
     assert calls == [True] * 3 and max(map(len, waits)) == most
+
+
+@pytest.mark.parametrize(("route", "runner"), [("Processors", "V2"), ("Worker", "V1")])
+def test_records_and_stops_give_what_they_give_on_the_cpu(route, runner):
+    prompts, fields = zip(*((each.prompt[-8:], each.vllm_fields) for each in SEEDED_CONTROLS), strict=True)
+    with stand_in(), on_device(route, runner) as engine:
+        outputs = engine.tokens(prompts, *fields, preempt_at=[2])
+    with install.running(route, runner) as engine:
+        assert outputs == engine.tokens(prompts, *fields, preempt_at=[2])

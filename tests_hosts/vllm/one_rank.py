@@ -29,13 +29,13 @@ class FailOnRank(Processor):
 
 
 class SayRank(Processor):
-    """Makes the first token the rank's number."""
+    """Makes the first token one from the rank's own half of the embeddings, so that the model reads each rank's."""
 
     name = "say_rank"
 
     def edit(self, history, edits):
         if not history.output_ids:
-            edits.force(_rank())
+            edits.force(250 * _rank())
 
 
 NAMES = [f"{__name__}:{each.__name__}" for each in (FailOnRank, SayRank)]

@@ -6,8 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from logitsmith import Processor
 from tests.hosts.fake_vllm import api
 from tests.hosts.fake_vllm.api import VLLMValidationError
+from tests.hosts.parts import EOS, PROCESSORS
 from tests.hosts.request_table import LONG, ours
 
 DRAWN_BY_US = [
@@ -19,6 +21,13 @@ DRAWN_BY_US = [
 SHORT = {"max_tokens": 3, "seed": 1}
 
 
+class Cooler(Processor):
+    name = "cooler"
+
+    def edit(self, history, edits):
+        edits.set(temperature=0.5)
+
+
 @dataclass
 class SamplingParams(api.SamplingParams):
     watermarking: bool | None = None
@@ -28,7 +37,7 @@ class SamplingParams(api.SamplingParams):
 def start_marking(start_vllm, monkeypatch):
     def start(route="Processors", *, enforce=False):
         monkeypatch.setattr(api.VllmConfig, "watermark_config", SimpleNamespace(enforce=enforce), raising=False)
-        engine = start_vllm(route, "V2")
+        engine = start_vllm(route, "V2", {"processors": [*PROCESSORS, Cooler]})
         sys.modules["vllm"].SamplingParams = SamplingParams
         return engine
 
@@ -63,3 +72,11 @@ def test_requests_that_vllm_draws_for_and_greedy_ones_are_served(start_marking):
     ]
     outputs = start_marking(enforce=True).tokens(LONG, *(each | SHORT for each in fields))
     assert list(map(len, outputs)) == [3] * 3
+
+
+def test_a_processor_that_sets_parameters_fails_its_request(start_marking, caplog):
+    """No check can know of that before the step."""
+    engine, fields = start_marking(), SHORT | {"extra_args": {"cooler": 1}}
+    assert len(engine.tokens(LONG, fields | {"watermarking": False})[0]) == 3
+    assert engine.tokens(LONG, fields) == [[EOS]]
+    assert "watermark would be lost" in caplog.text

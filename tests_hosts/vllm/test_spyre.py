@@ -9,6 +9,7 @@ import vllm
 from vllm.engine.arg_utils import EngineArgs
 
 from logitsmith.hosts.vllm import Processors
+from logitsmith.hosts.vllm.shared import SharedSampler
 from tests.hosts.parts import VOCAB
 from tests_hosts import expected
 from tests_hosts.vllm import releases
@@ -95,3 +96,13 @@ def test_each_request_equals_its_solo_run_under_churn(config, valkey, package):
         assert output[: len(wanted)] == wanted
         if "req_id" in fields.get("extra_args", ()):
             expected.check_log(valkey, name, prompt, output)
+
+
+def test_a_request_that_ends_while_paused_leaves_the_sampler(config):
+    """The wrapper then drops the row's instance, with no update."""
+    runner, sampler = Runner(config, "sendnn_inference"), SharedSampler.of(config, "cpu").sampler
+    runner.prefill("a", [1], CHECKED)
+    runner.pause("a")
+    assert len(sampler) == 1
+    runner.finish("a")
+    assert len(sampler) == 0

@@ -1,5 +1,6 @@
 """The one `Sampler` of a vLLM worker process."""
 
+import functools
 import logging
 import random
 import weakref
@@ -8,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 
 from logitsmith.contracts import Vocabulary
+from logitsmith.hosts.common import faults
 from logitsmith.hosts.common.preemption import RemovedRequests
 from logitsmith.hosts.vllm import config
 from logitsmith.hosts.vllm.ranks import Ranks
@@ -16,10 +18,10 @@ from logitsmith.hosts.vllm.searching import messages
 from logitsmith.hosts.vllm.searching.jobs import SearchJobs
 from logitsmith.hosts.vllm.translate import Translator
 from logitsmith.hosts.vllm.v1_plug_ins import as_batch_processor, optional_module
-from logitsmith.params import InvalidRequest
 from logitsmith.sampler import Sampler
 
 logger = logging.getLogger("vllm.logitsmith")  # under vLLM's own, to share its handlers and level
+describe = functools.partial(faults.describe, logger=logger)
 
 
 class SharedSampler:
@@ -62,25 +64,8 @@ class SharedSampler:
         # serialisation, and an extension class would take one more option at start-up.
         if workers := optional_module("vllm.v1.worker.worker_base"):
             setattr(workers.WorkerBase, messages.METHOD, _answer_search)
-        self._log_settings(settings)
-
-    def _log_settings(self, settings: config.VllmSettings) -> None:
-        """A request's key for a processor that was never loaded is silently ignored, so say which ones were."""
-        for name, meant in settings.misspelt_variables().items():
-            logger.warning("logitsmith ignores %r: its setting is %s", name, meant)
         unnamed = (*self.translator.registry.batch_processors, *self.translator.plug_ins)
-        names = [*self.sampler.processors, *(each.__name__ for each in unnamed)]
-        logger.info(
-            "logitsmith has the processors %s, and %s telemetry sink", names, "a" if settings.has_sink else "no"
-        )
-
-
-def describe(error: Exception) -> str:
-    """The cause to report. Anything but a refusal is a fault of ours, whose traceback goes to the log."""
-    if isinstance(error, InvalidRequest):
-        return str(error)
-    logger.error("logitsmith has met a fault", exc_info=error)
-    return f"{type(error).__name__}: {error}"
+        settings.log(logger, [*self.sampler.processors, *(each.__name__ for each in unnamed)])
 
 
 def _answer_search(worker: Any, message: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """`Processors`: one plug-in class for both of vLLM's logits-processor interfaces."""
 
 import itertools
+import weakref
 from typing import Any
 
 import torch
@@ -54,6 +55,8 @@ class _V1:
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
         self._step = PluginStep(SharedSampler.of(vllm_config, device), AFTER_V1_PLUG_INS)
         self._tracker = RowTracker(self._step.open)
+        # sendnn-inference drops the instance of a request that ends while it is paused, and sends it no update.
+        weakref.finalize(self, _close_all, self._step).atexit = False
 
     def update_state(self, batch_update: Any) -> None:
         for request in self._tracker.update(batch_update):
@@ -62,6 +65,11 @@ class _V1:
     def apply(self, logits: torch.Tensor) -> None:
         if rows := self._tracker.rows:
             self._step.apply(logits, [RequestRows(rows[row], row) for row in sorted(rows) if row < len(logits)])
+
+
+def _close_all(step: PluginStep) -> None:
+    for request in list(step.requests):
+        step.close(request)
 
 
 class _V2:

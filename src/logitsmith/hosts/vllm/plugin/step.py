@@ -14,6 +14,7 @@ from logitsmith.hosts.vllm.requests import VllmRequest
 from logitsmith.hosts.vllm.searching.jobs import JobRow
 from logitsmith.hosts.vllm.shared import SharedSampler, describe
 
+_LOSES_WATERMARK = "vLLM's watermark would be lost, as logitsmith must draw this token"
 _ON_ANOTHER_RANK = "it has failed on another rank, whose log has the cause"
 _RANKS_DIFFER = "its ranks have drawn different tokens, as they do if a processor is not deterministic"
 
@@ -181,15 +182,22 @@ class PluginStep:
     def _finish(self, logits: torch.Tensor, group: list[RequestRows], finish: Callable[[], Handed]) -> list[int]:
         """Returns the rows that have failed."""
         try:
-            causes, stops, _ = finish()
+            causes, stops, drawn_rows = finish()
         except Exception as error:
-            causes, stops, _ = _all_failed(group, error)
+            causes, stops, drawn_rows = _all_failed(group, error)
+        if drawn_rows:
+            causes = dict.fromkeys(self._watermarked_rows(group).intersection(drawn_rows), _LOSES_WATERMARK) | causes
         for each in group if causes or stops else ():
             each.request.provisional_error = causes.get(each.first)
             if failed := [row for row in each.rows if row in causes]:
                 each.request.log_error(causes.get(each.first) or f"should its drafts be accepted: {causes[failed[0]]}")
             force_tokens(logits, [row + 1 for row in each.rows[:-1] if row in stops], each.request.eos)
         return list(causes)
+
+    def _watermarked_rows(self, group: list[RequestRows]) -> set[int]:
+        is_watermarked = self.shared.translator.is_watermarked
+        marked = (each for each in group if is_watermarked(each.request.vllm_params, each.request.params))
+        return {row for each in marked for row in each.rows}
 
 
 def _all_failed(group: list[RequestRows], error: Exception) -> Handed:

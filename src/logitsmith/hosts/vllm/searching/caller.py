@@ -14,7 +14,7 @@ from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.search import Found, Path, Search, longest_output, proposal
 from logitsmith.text.calls import prompts_with_params, with_position
-from logitsmith.text.prompts import PromptEncoder
+from logitsmith.text.prompts import PromptEncoder, room_for_output
 from logitsmith.text.stops import StopChecker
 
 _vocabularies: "weakref.WeakKeyDictionary[Any, Vocabulary]" = weakref.WeakKeyDictionary()  # by `vllm.LLM`
@@ -77,11 +77,8 @@ def _vocabulary_of(llm: Any) -> Vocabulary:
 def _request(prompt: Any, params: Any, encoder: PromptEncoder, vocabulary: Vocabulary, context: int) -> _Request:
     _check_params(params)
     (prompt_ids, _), params = encoder.encode(prompt), encoder.params_for(prompt, params)
-    if len(prompt_ids) >= context:
-        message = f"prompt: {len(prompt_ids):,} tokens leave no room for output in the context of {context:,}"
-        raise InvalidRequest(message, "prompt")
     seed = random.SystemRandom().getrandbits(63) if params.seed in (None, -1) else params.seed
-    length = longest_output(params, context - len(prompt_ids))
+    length = longest_output(params, room_for_output(context, prompt_ids, (), params))
     return _Request(prompt_ids, params, seed, Search(params, vocabulary, (), length, seed))
 
 

@@ -15,13 +15,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from benchmarks.common import TOP_P, parser_with, print_table, varied_prompts
+from benchmarks.common import parser_with, print_table, varied_prompts
 from benchmarks.end_to_end import FULL
 from logitsmith.bench.rows import MODEL
 
 WORKLOADS = {
     "greedy": {"temperature": 0},
-    "top-p": TOP_P,
     "full": {name: value for name, value in FULL.items() if name != "stats"},
 }
 STOCK, OURS = "vLLM", "Worker"

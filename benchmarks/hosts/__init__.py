@@ -17,8 +17,8 @@ OWN, OWN_WITH_DRY = "Own, top-p", "Own, top-p and DRY"
 Run = Callable[[int], int]  # given the tokens to generate for each request, it returns how many it did for all
 
 
-def arguments(description: str, requests: int = 32, tokens: int = 32) -> argparse.Namespace:
-    return parser_with(description, model=MODEL, requests=requests, tokens=tokens, rounds=3).parse_args()
+def arguments(description: str, requests: int = 32, tokens: int = 32, rounds: int = 3) -> argparse.Namespace:
+    return parser_with(description, model=MODEL, requests=requests, tokens=tokens, rounds=rounds).parse_args()
 
 
 def compare(host: str, args: argparse.Namespace, runs: dict[str, Run]) -> None:
@@ -27,6 +27,6 @@ def compare(host: str, args: argparse.Namespace, runs: dict[str, Run]) -> None:
     row = [host, str(args.requests)]
     for own, ours in zip((OWN, OWN_WITH_DRY), OURS, strict=True):
         baseline = speeds.get(own, speeds[OWN])
-        row += [f"{baseline:.0f}" if own in speeds else "", f"{speeds[ours]:.0f}", f"{speeds[ours] / baseline:.2f}"]
+        row += [f"{baseline:.3g}" if own in speeds else "", f"{speeds[ours]:.3g}", f"{speeds[ours] / baseline:.2f}"]
     headings = ["Host", "Requests", "Top-p: own", "logitsmith", "Times", "With DRY: own", "logitsmith", "Times"]
-    print_table(f"{args.model}, float32, {args.tokens} tokens each, median of {args.rounds} rounds", headings, [row])
+    print_table(f"{args.model}, {args.tokens} tokens each, median of {args.rounds} rounds", headings, [row])

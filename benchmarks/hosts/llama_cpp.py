@@ -16,6 +16,17 @@ from logitsmith.hosts.llama_cpp import Llama
 from tests_hosts.llama_cpp.gguf_files import convert
 
 
+def quantised(model: str, folder: Path) -> Path:
+    """The model as Q8_0, since llama.cpp is seldom run in float32."""
+    whole, path = convert(model, folder / "float32.gguf"), folder / "q8_0.gguf"
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
+    llama_cpp.llama_backend_init()
+    if llama_cpp.llama_model_quantize(bytes(whole), bytes(path), settings):
+        raise SystemExit("llama.cpp could not quantise the model")
+    return path
+
+
 def with_own_dry(llama: Llama) -> contextlib.AbstractContextManager[Any]:
     """`Llama` has no argument for llama.cpp's DRY, so this puts it in the place of the penalties, which are off."""
     params = SamplingParams(**DRY)
@@ -30,12 +41,13 @@ def with_own_dry(llama: Llama) -> contextlib.AbstractContextManager[Any]:
 
 
 def main() -> None:
-    args = arguments(__doc__, requests=1, tokens=128)
+    args = arguments(__doc__, requests=1, tokens=96, rounds=5)
     with tempfile.TemporaryDirectory() as folder:
-        llama = Llama(convert(args.model, Path(folder) / "model.gguf"), n_threads=1, n_threads_batch=1, verbose=False)
+        llama = Llama(quantised(args.model, Path(folder)), n_threads=1, n_threads_batch=1, verbose=False)
 
     def run(tokens: int, **options: Any) -> int:
-        replies = [llama(prompt, max_tokens=tokens, **options) for prompt in varied_prompts(args.requests)]
+        chats = [[{"role": "user", "content": text}] for text in varied_prompts(args.requests)]
+        replies = [llama.create_chat_completion(chat, max_tokens=tokens, **options) for chat in chats]
         return sum(reply["usage"]["completion_tokens"] for reply in replies)
 
     def run_with_own_dry(tokens: int) -> int:

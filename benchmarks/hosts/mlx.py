@@ -14,7 +14,7 @@ from logitsmith.hosts.mlx import generate
 
 
 def main() -> None:
-    args = arguments(__doc__, tokens=16)
+    args = arguments(__doc__, requests=2, tokens=12, rounds=5)
     model, tokenizer = mlx_lm.load(args.model)
     model.set_dtype(mx.float32)
     tokenizer.eos_token_ids = ()  # a fixed length

@@ -55,7 +55,8 @@ def test_everything_that_the_source_imports_is_declared():
     nodes = [node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text("utf-8")))]
     imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     imported += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    with_others = {"llvmlite", "pydantic_core", "starlette", "triton", "vllm"}  # come with a dependency, or the host
+    with_others = {"llvmlite", "pydantic_core", "starlette", "triton"}  # come with a dependency
+    with_others |= {"llama_cpp", "mlx", "mlx_lm", "sglang", "vllm"}  # the hosts, which their users install
     needed = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names - with_others - {"logitsmith"}
     declared = names(PROJECT["dependencies"] + EXTRAS["serve"] + EXTRAS["valkey"])
     assert set(names(needed)) <= set(declared)

@@ -1,5 +1,6 @@
 """Plain steps leave their tokens in a backlog. No caller can tell."""
 
+import gc
 import sys
 from itertools import count
 
@@ -31,11 +32,13 @@ def traced(call, on_line):
         return trace
 
     earlier = sys.gettrace()
+    gc.disable()  # or a collection's callbacks and finalisers would be traced as lines of the call
     sys.settrace(trace)
     try:
         call()
     finally:
         sys.settrace(earlier)
+        gc.enable()
 
 
 def lines_in_a_step(rows):

@@ -25,7 +25,7 @@ class Handover(Enum):
 
 
 class Handed(NamedTuple):
-    """What `hand_over` found, all by the host's rows."""
+    """What a handover found, all by the host's rows."""
 
     errors: dict[int, str]
     stops: dict[int, str]  # the reason, where the row's token is the last that its processors allow
@@ -51,22 +51,6 @@ def choose_handover(sampler: Sampler, params: SamplingParams, host_fields: Itera
     return Handover.TOKEN if cuts_deeper else Handover.DISTRIBUTION
 
 
-def hand_over(
-    sampler: Sampler,
-    handover: Handover,
-    logits: torch.Tensor,
-    rows: list[int],
-    request_ids: Sequence[Hashable],
-    drafts: Mapping[Any, Sequence[int]] | None = None,
-    temperatures: list[float] | None = None,
-) -> Handed:
-    """Overwrite these rows of the host's logits. Nothing is committed.
-
-    `temperatures` are those by which the host will divide the rows, if it will.
-    """
-    return start_hand_over(sampler, handover, logits, rows, request_ids, drafts, temperatures)()
-
-
 def start_hand_over(
     sampler: Sampler,
     handover: Handover,
@@ -76,9 +60,10 @@ def start_hand_over(
     drafts: Mapping[Any, Sequence[int]] | None = None,
     temperatures: list[float] | None = None,
 ) -> Callable[[], Handed]:
-    """As `hand_over`, but only the function that it returns waits for a device.
+    """Overwrite these rows of the host's logits. Nothing is committed.
 
-    Of several such functions call the latest first, and then the others have nothing to wait for.
+    `temperatures` are those by which the host will divide the rows, if it will. Only the function that it returns
+    waits for a device. Of several such functions call the latest first, and then the others have nothing to wait for.
     """
     started = [
         (rows[part], _overwrite(sampler, handover, logits, rows[part], ids, own, temperatures and temperatures[part]))

@@ -11,7 +11,7 @@ from transformers import LogitsProcessor
 
 from logitsmith.contracts.vocabulary import eos_tuple
 from logitsmith.hosts.common.frames import host_frames
-from logitsmith.hosts.common.handover import Handover, changed_fields, choose_handover, hand_over
+from logitsmith.hosts.common.handover import Handover, changed_fields, choose_handover, start_hand_over
 from logitsmith.hosts.common.rows import force_tokens, without_placeholders
 from logitsmith.hosts.transformers.prompts import for_each_prompt, shared_seed, unpadded
 from logitsmith.params import InvalidRequest, SamplingParams
@@ -82,7 +82,8 @@ class LogitsAdapter(LogitsProcessor):
                 continue
             groups.setdefault(handovers[row // copies], []).append(row)
         for handover, rows in groups.items():
-            handed = hand_over(sampler, handover, result, rows, rows)
+            finish = start_hand_over(sampler, handover, result, rows, rows)
+            handed = finish()
             if handed.drawn_rows:
                 _require_our_draw([self._params[row // copies] for row in handed.drawn_rows])
             self.stop_reasons |= handed.stops

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from logitsmith.engine import Engine, llm
+from logitsmith.engine import Engine, assembly
 
 BEAM = ("--search", '{"method": "beam"}')
 LINES = [
@@ -62,8 +62,8 @@ def test_a_search_is_not_explained(generate):
 
 
 def test_the_switches_and_a_prediction_reach_the_engine_and_change_no_text(generate, monkeypatch):
-    options, load = [], llm.load_engine
-    monkeypatch.setattr(llm, "load_engine", lambda model, **given: options.append(given) or load(model, **given))
+    options, load = [], assembly.load_engine
+    monkeypatch.setattr(assembly, "load_engine", lambda model, **given: options.append(given) or load(model, **given))
     seeded = ("--prompt", "a", "--seed", "1")
     plain = generate(*seeded, "--no-speculation", "--no-prefix-cache")
     assert generate(*seeded, "--prediction", plain[1]) == plain

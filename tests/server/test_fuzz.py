@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from logitsmith.server.openai.protocol import ChatRequest, CompletionRequest
+from logitsmith.server.openai.chat_request import ChatRequest
+from logitsmith.server.openai.protocol import CompletionRequest
 
 EXAMPLES = os.environ.get("LOGITSMITH_FUZZ_EXAMPLES", "10")
 ODD = [True, 1, -1, 10**30, 0.5, "", "\x00é", [], [None], [[]], [{}], ["a", 1], {}, {"": []}]

@@ -4,7 +4,8 @@ import inspect
 import re
 
 from logitsmith.cli.serve import command
-from logitsmith.server.openai.protocol import ChatRequest, CompletionRequest
+from logitsmith.server.openai.chat_request import ChatRequest
+from logitsmith.server.openai.protocol import CompletionRequest
 from tests import manual
 
 PAGE = "docs/server.md"

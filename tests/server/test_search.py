@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from logitsmith import SamplingParams
-from logitsmith.engine.llm import load_engine
+from logitsmith.engine.assembly import load_engine
 from logitsmith.server.runtime import costs
 from tests.engine.tiny import VOCAB
 from tests.server.live import sent, slow, until

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from logitsmith import SamplingParams
-from logitsmith.server.openai.protocol import ChatRequest, CompletionRequest
+from logitsmith.server.openai.chat_request import ChatRequest
+from logitsmith.server.openai.protocol import CompletionRequest
 from logitsmith.server.openai.unsupported import HARMLESS, UNSUPPORTED
 from tests.engine.tiny import CONTEXT
 from tests.server.replies import encode, only, saying

@@ -85,9 +85,9 @@ def sampling(name: str) -> Any:
 def load_engine(model: str, **options: Any) -> "Engine":
     """`options` are `LLM`'s."""
     _quieten_transformers()
-    from logitsmith.engine import llm
+    from logitsmith.engine import assembly
 
-    return llm.load_engine(model, **options)
+    return assembly.load_engine(model, **options)
 
 
 def _quieten_transformers() -> None:

@@ -11,9 +11,11 @@ from logitsmith.params.bulk import field_keys, limit_unknown_keys
 from logitsmith.params.frozen import frozen
 from logitsmith.params.types import parse_json, plain_json, strings_in_json
 
+_OPTIONS = ("lenient", "finish_in_budget")  # the fields that name no language
+
 
 class StructuredOutputs(pydantic.BaseModel):
-    """The language that the output must belong to. Exactly one field is set."""
+    """The language that the output must belong to, of which exactly one is set, and how to enforce it."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", serialize_by_alias=True)
 
@@ -26,6 +28,8 @@ class StructuredOutputs(pydantic.BaseModel):
         None, description="One of these strings."
     )
     grammar: Annotated[str, Field(min_length=1)] | None = Field(None, description="A Lark or GBNF grammar.")
+    lenient: bool = Field(False, description="Enforce what can be, and check the finished value against the rest.")
+    finish_in_budget: bool = Field(False, description="Close the value in time to fit `max_tokens`.")
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -41,6 +45,8 @@ class StructuredOutputs(pydantic.BaseModel):
             value = parse_json(plain_json(value, 2 * limits.MAX_GRAMMAR_BYTES))
         elif info.field_name == "json_object" and value is False:
             return None
+        elif info.field_name in _OPTIONS and value is None:
+            return False
         elif info.field_name == "choice" and isinstance(value, str):
             value = strings_in_json(value)
             value = [value] if isinstance(value, str) else value
@@ -48,7 +54,7 @@ class StructuredOutputs(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="after")
     def _exactly_one(self) -> Self:
-        if sum(value is not None for _, value in self) != 1:
+        if sum(value is not None for name, value in self if name not in _OPTIONS) != 1:
             raise ValueError("must hold exactly one of json, json_object, regex, choice and grammar")
         return self
 

@@ -11,8 +11,9 @@ from starlette.exceptions import HTTPException
 from logitsmith.params import InvalidRequest
 from logitsmith.server.inspector.routes import inspector_router
 from logitsmith.server.openai import openapi
+from logitsmith.server.openai.chat_request import ChatRequest
 from logitsmith.server.openai.errors import ApiError, internal
-from logitsmith.server.openai.protocol import ChatRequest, CompletionRequest
+from logitsmith.server.openai.protocol import CompletionRequest
 from logitsmith.server.openai.replies import ChatReply, CompletionReply
 from logitsmith.server.runtime import transport
 from logitsmith.server.runtime.service import Service

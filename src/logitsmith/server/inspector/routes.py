@@ -15,7 +15,8 @@ from logitsmith.engine import Delta
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.sampler.observers.explained import NOTE, Explained
-from logitsmith.server.openai.protocol import Body, ChatRequest, CompletionRequest
+from logitsmith.server.openai.chat_request import ChatRequest
+from logitsmith.server.openai.protocol import Body, CompletionRequest
 from logitsmith.server.openai.replies import Json, Reply
 from logitsmith.server.runtime.service import Service
 

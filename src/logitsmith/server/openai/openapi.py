@@ -7,7 +7,8 @@ from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
 from logitsmith.params import SamplingParams, StructuredOutputs
-from logitsmith.server.openai.protocol import Body, ChatRequest, CompletionRequest
+from logitsmith.server.openai.chat_request import ChatRequest
+from logitsmith.server.openai.protocol import Body, CompletionRequest
 
 Schema = dict[str, Any]
 

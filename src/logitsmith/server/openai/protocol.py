@@ -11,7 +11,6 @@ from logitsmith.params.bulk import JsonObject, field_keys, limit_unknown_keys
 from logitsmith.params.errors import from_validation_error, refusal
 from logitsmith.params.prediction import predicted_text
 from logitsmith.params.sampling import with_valid
-from logitsmith.server.openai.messages import Message, plain_messages
 from logitsmith.server.openai.unsupported import without_unsupported
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -20,7 +19,7 @@ COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 Alias = tuple[str, str, Any]
 
 
-class _Strict(pydantic.BaseModel):
+class Strict(pydantic.BaseModel):
     """As in `SamplingParams`, an unknown field is refused, and null stands for a field's default."""
 
     model_config = pydantic.ConfigDict(strict=True, extra="forbid")
@@ -35,20 +34,20 @@ class _Strict(pydantic.BaseModel):
         return {name: value for name, value in given.items() if value is not None or name not in known}
 
 
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool = Field(False, description="End with a chunk that has `usage` and no choices.")
     continuous_usage_stats: bool = Field(False, description="Put the usage so far on every chunk.")
     include_obfuscation: bool = Field(False, description="Has no effect.")
 
 
-class NamedSchema(_Strict):
+class NamedSchema(Strict):
     name: str = ""
     description: str = ""
     strict: bool = Field(True, description="Has no effect: a schema is always enforced.")
     json_schema: JsonObject = Field({}, alias="schema")
 
 
-class ResponseFormat(_Strict):
+class ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -64,12 +63,12 @@ class ResponseFormat(_Strict):
         return {"json_object": True} if self.type == "json_object" else None
 
 
-def _alias_of(name: str) -> Any:
+def alias_of(name: str) -> Any:
     """Another name for a parameter. `SamplingParams` checks the value, and the OpenAPI document takes its schema."""
     return Field(None, description=f"Another name for `{name}`.", json_schema_extra={"x-alias-of": name})
 
 
-class Body(_Strict):
+class Body(Strict):
     """What both routes take, besides every field of `SamplingParams`."""
 
     default_max_tokens: ClassVar[int | None] = None
@@ -86,11 +85,11 @@ class Body(_Strict):
         None, ge=-1, description="Keep only this many prompt tokens; -1 keeps what fits beside `max_tokens`."
     )
     truncation_side: Literal["left", "right"] = Field("left", description="The end of the prompt that is cut off.")
-    vllm_xargs: Any = _alias_of("extra_args")
-    guided_json: Any = _alias_of("structured_outputs.json")
-    guided_regex: Any = _alias_of("structured_outputs.regex")
-    guided_choice: Any = _alias_of("structured_outputs.choice")
-    guided_grammar: Any = _alias_of("structured_outputs.grammar")
+    vllm_xargs: Any = alias_of("extra_args")
+    guided_json: Any = alias_of("structured_outputs.json")
+    guided_regex: Any = alias_of("structured_outputs.regex")
+    guided_choice: Any = alias_of("structured_outputs.choice")
+    guided_grammar: Any = alias_of("structured_outputs.grammar")
 
     _params: SamplingParams
     _client_names: dict[str, str]  # for each parameter that was set through an alias, that alias
@@ -201,26 +200,3 @@ class CompletionRequest(Body):
         if not self.echo or params.logprobs is None:
             return params
         return with_valid(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
-
-
-class ChatRequest(Body):
-    messages: SkipValidation[Annotated[list[Message], Field(min_length=1)]]
-    logprobs: bool = Field(False, description="Report each token's logprob, and `top_logprobs` of the likeliest.")
-    top_logprobs: Any = _alias_of("logprobs")
-    max_completion_tokens: Any = _alias_of("max_tokens")
-    chat_template_kwargs: JsonObject = Field({}, description="Variables for the chat template.")
-    add_generation_prompt: bool | None = Field(None, description="Open the assistant's turn; true unless continuing.")
-    continue_final_message: bool | None = Field(None, description="Go on with the last message instead.")
-    echo: Literal[False] = False
-    add_special_tokens: Literal[False] = False
-
-    def prompts(self) -> list[Any]:
-        flags = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
-        return [{"messages": plain_messages(self.messages), "chat_template_kwargs": flags | self.chat_template_kwargs}]
-
-    def _aliases(self) -> Iterator[Alias]:
-        if not self.logprobs and self.top_logprobs not in (None, 0):
-            raise refusal("top_logprobs", self.top_logprobs, "needs logprobs to be true")
-        yield from (alias for alias in super()._aliases() if self.logprobs or alias[0] != "top_logprobs")
-        if self.logprobs and self.top_logprobs is None:
-            yield "logprobs", "logprobs", 0

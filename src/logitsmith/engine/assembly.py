@@ -1,0 +1,73 @@
+"""Loads a model, and builds the engine around it."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+
+from logitsmith import defaults
+from logitsmith.engine.blocks.manager import BlockManager
+from logitsmith.engine.loop import Engine
+from logitsmith.engine.model.cache import KVCache, affordable_tokens
+from logitsmith.engine.model.loading import Model
+from logitsmith.engine.scheduler import Scheduler
+from logitsmith.registry.registry import Registry
+from logitsmith.sampler import Sampler
+from logitsmith.telemetry import Telemetry
+
+
+def load_engine(
+    model: str | os.PathLike[str],
+    *,
+    dtype: str | torch.dtype = "auto",
+    device: str | torch.device = "cpu",
+    max_batch_size: int = defaults.MAX_BATCH_SIZE,
+    max_model_len: int | None = None,
+    kv_cache_tokens: int | None = None,
+    prefill_tokens: int = defaults.PREFILL_TOKENS,
+    processors: Iterable[Any] = (),
+    seed: int | None = None,
+    backend: Literal["cpu", "portable", "triton"] | None = None,
+    telemetry: Telemetry | None = None,
+    speculation: bool = True,
+    prefix_cache: bool = True,
+) -> Engine:
+    """The engine behind an `LLM` with these arguments, for a caller that steps it itself."""
+    _check_sizes(max_batch_size=max_batch_size, prefill_tokens=prefill_tokens)
+    _check_sizes(optional=True, max_model_len=max_model_len, kv_cache_tokens=kv_cache_tokens)
+    loaded = Model(model, dtype, device)
+    context, budget = _context_and_budget(loaded, max_model_len, kv_cache_tokens, max_batch_size)
+    registry = Registry(processors)
+    sampler = Sampler(
+        loaded.config.vocab_size,
+        eos_token_ids=loaded.eos_token_ids,
+        tokenizer=loaded.tokenizer,
+        processors=registry,
+        device=loaded.device,
+        seed=seed,
+        backend=backend,
+        telemetry=telemetry,
+    )
+    blocks = BlockManager(KVCache(loaded.config, budget, loaded.dtype, loaded.device))
+    scheduler = Scheduler(blocks, max_batch_size, prefill_tokens)
+    speculation = speculation and not registry.batch_processors  # those know one row for each request
+    return Engine(loaded, sampler, scheduler, context, seed=seed, speculation=speculation, prefix_cache=prefix_cache)
+
+
+def _check_sizes(*, optional: bool = False, **sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if not (optional and size is None) and (not isinstance(size, int) or size < 1):
+            raise ValueError(f"{name}: must be a whole number of at least 1, got {size!r}")
+
+
+def _context_and_budget(model: Model, length: int | None, budget: int | None, max_batch_size: int) -> tuple[int, int]:
+    """The context and the KV budget. One sequence always fits the budget, so preemption always makes progress."""
+    limit = min(model.context, budget or model.context)
+    if length is not None and length > limit:
+        source = "the model's context" if limit == model.context else "kv_cache_tokens"
+        raise ValueError(f"max_model_len: must be at most {source} ({limit:,}), got {length:,}")
+    if budget is None:
+        wanted = max_batch_size * (length or limit)
+        budget = max(min(wanted, affordable_tokens(model.config, model.dtype)), length or 1)
+    return length or min(limit, budget), budget

@@ -1,0 +1,34 @@
+"""The body of a request to /v1/chat/completions."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SkipValidation
+
+from logitsmith.params.bulk import JsonObject
+from logitsmith.params.errors import refusal
+from logitsmith.server.openai.messages import Message, plain_messages
+from logitsmith.server.openai.protocol import Alias, Body, alias_of
+
+
+class ChatRequest(Body):
+    messages: SkipValidation[Annotated[list[Message], Field(min_length=1)]]
+    logprobs: bool = Field(False, description="Report each token's logprob, and `top_logprobs` of the likeliest.")
+    top_logprobs: Any = alias_of("logprobs")
+    max_completion_tokens: Any = alias_of("max_tokens")
+    chat_template_kwargs: JsonObject = Field({}, description="Variables for the chat template.")
+    add_generation_prompt: bool | None = Field(None, description="Open the assistant's turn; true unless continuing.")
+    continue_final_message: bool | None = Field(None, description="Go on with the last message instead.")
+    echo: Literal[False] = False
+    add_special_tokens: Literal[False] = False
+
+    def prompts(self) -> list[Any]:
+        flags = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
+        return [{"messages": plain_messages(self.messages), "chat_template_kwargs": flags | self.chat_template_kwargs}]
+
+    def _aliases(self) -> Iterator[Alias]:
+        if not self.logprobs and self.top_logprobs not in (None, 0):
+            raise refusal("top_logprobs", self.top_logprobs, "needs logprobs to be true")
+        yield from (alias for alias in super()._aliases() if self.logprobs or alias[0] != "top_logprobs")
+        if self.logprobs and self.top_logprobs is None:
+            yield "logprobs", "logprobs", 0

@@ -78,7 +78,9 @@ def _checked_dtype(dtype: str | torch.dtype, device: torch.device) -> str:
 def _load_config(name: str) -> Any:
     with _loading(name, "it is not a folder with a config.json, or a model that the hub will serve"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.model_type not in ARCHITECTURES:
+    layers = set(getattr(config, "layer_types", None) or ())
+    is_plain_granite = config.model_type == "granitemoehybrid" and layers <= {"attention", "full_attention"}
+    if config.model_type not in ARCHITECTURES and not is_plain_granite:
         known = ", ".join(ARCHITECTURES)
         raise ValueError(f"cannot run {name!r}: its architecture is {config.model_type!r}; the engine runs {known}")
     if getattr(config, "use_bidirectional_attention", False) or getattr(config, "is_causal", True) is False:

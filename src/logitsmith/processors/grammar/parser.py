@@ -102,6 +102,11 @@ class Parser:
         raise ValueError(f"the grammar does not allow token {wrong}")
 
     @property
+    def is_at_possible_end(self) -> bool:
+        """Whether an ending could come next, and none has yet. Call it only after `allowed`."""
+        return self._next is not None and self._next.may_end and not self._rest
+
+    @property
     def runner(self) -> Runner:
         self._runner = self._runner or self.grammar.runner()
         return self._runner

@@ -3,6 +3,8 @@
 import itertools
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from logitsmith.contracts import Vocabulary
@@ -17,10 +19,11 @@ MAX_SPARE_PROCESSES = 2
 MAX_LARGE_BYTES = 2**30  # of all the grammars that have a process of their own, cached or in use
 
 _interpreter = Process()  # has imported llguidance, for every vocabulary
+_validating = Process(_interpreter, ("load_validator", 0))  # has imported jsonschema too
 
 
 class Pool(PerVocabulary):
-    """Every process is a copy of one that has read the vocabulary, and does nothing else."""
+    """Every process for a grammar is a copy of one that has read the vocabulary, and does nothing else."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         import torch
@@ -29,6 +32,7 @@ class Pool(PerVocabulary):
         _interpreter.launch_for_copies()  # it starts up while the tokens are read
         self._origin = Process(_interpreter, ("read_vocabulary", 0, *_guidance_tokens(vocabulary)))
         self._spares: deque[Process] = deque(maxlen=MAX_SPARE_PROCESSES)
+        self._validators: deque[Process] = deque(maxlen=MAX_SPARE_PROCESSES)
         count = min(torch.get_num_threads(), MAX_SHARED_RUNNERS)
         self._runners: dict[int, Runner] = {}
         weakref.finalize(self, self._runners.clear)  # they refer to this table, and must not wait for a collection
@@ -53,6 +57,23 @@ class Pool(PerVocabulary):
 
     def put_back(self, process: Process) -> None:
         self._spares.append(process)
+
+    def preload_validator(self) -> None:
+        """Start the processes that the first check of a value would wait for."""
+        with self.validator() as process:
+            process.start()
+
+    @contextmanager
+    def validator(self) -> Iterator[Process]:
+        """A process that checks values against schemas, for the caller alone."""
+        try:
+            process = self._validators.pop()
+        except IndexError:
+            process = Process(_validating)
+        try:
+            yield process
+        finally:
+            self._validators.append(process)
 
     def shared_runner(self) -> Runner:
         index = next(self._turns)

@@ -18,6 +18,7 @@ from logitsmith.processors.grammar.parser import Parser
 from logitsmith.processors.grammar.preamble import Preamble, Progress
 from logitsmith.processors.grammar.prefix_space import PrefixSpace
 from logitsmith.processors.grammar.spelling import spell
+from logitsmith.processors.grammar.validation import WholeSchema
 from logitsmith.processors.thinking.markers import MarkerConfig
 
 
@@ -25,6 +26,7 @@ class Compiled(NamedTuple):
     grammar: Grammar
     preamble: Preamble | None
     prefix_space: PrefixSpace | None
+    whole_schema: WholeSchema | None  # of a lenient request, whose grammar may allow more
 
 
 class Structured(GroupedProcessor):
@@ -56,13 +58,16 @@ class Structured(GroupedProcessor):
     def prepare(cls, config: Config, vocabulary: Vocabulary) -> Compiled:
         grammar = Grammar(config.language, vocabulary, (*vocabulary.eos_token_ids, *config.stop_token_ids))
         preamble = Preamble(config.after_thinking, grammar, vocabulary) if config.after_thinking else None
+        schema = config.language.json_schema if config.language.lenient else None
+        whole_schema = None if schema is None else WholeSchema(schema, vocabulary)
         if not (config.strip_prefix_space and has_prefix_space(vocabulary)):
-            return Compiled(grammar, preamble, None)
+            return Compiled(grammar, preamble, None, whole_schema)
         opener = preamble.opener if preamble else None
-        return Compiled(grammar, preamble, PrefixSpace(vocabulary, grammar.first_mask, grammar.endings, opener))
+        prefix_space = PrefixSpace(vocabulary, grammar.first_mask, grammar.endings, opener)
+        return Compiled(grammar, preamble, prefix_space, whole_schema)
 
     def __init__(self) -> None:
-        grammar, self._preamble, prefix_space = self.prepared
+        grammar, self._preamble, prefix_space, self._whole_schema = self.prepared
         self.parser = Parser(grammar, budget_of(self.config, self.vocabulary.size, is_search=self.config.is_search))
         # The output is the thinking preamble, then the answer. This is the progress before each token of the preamble,
         # and after its last. None at the end means that the preamble is over.
@@ -74,13 +79,13 @@ class Structured(GroupedProcessor):
     def edit(self, history: History, edits: Edits) -> None:
         if self._prefix_space and self._length:
             self._prefix_space.check(history.output_ids[0])
-        mask = self._allowed()
+        mask = self._allowed(history)
         edits.allow_mask(self._prefix_space.first_mask(mask) if self._prefix_space and not self._length else mask)
 
-    def _allowed(self) -> bitmask.Mask:
+    def _allowed(self, history: History) -> bitmask.Mask:
         progress = self._progress[-1]
         if self._preamble is None or progress is None or self._answered:
-            return self._allowed_in_answer()
+            return self._checked(self._allowed_in_answer(), history)
         if progress.place.inside or progress.opened:
             return self._preamble.allowed(progress)
         return self._preamble.allowed(progress) | self._allowed_in_answer()  # the model may think, or answer at once
@@ -89,6 +94,18 @@ class Structured(GroupedProcessor):
         if self.parser.needs_mask:  # `before_edits` has not run, as when a step is explained
             compute_masks([self.parser], None)
         return self.parser.allowed()
+
+    def _checked(self, mask: bitmask.Mask, history: History) -> bitmask.Mask:
+        """Let a value end only if it fits the whole schema. Some hosts never report the ending, so this comes first."""
+        if self._whole_schema is None or not self.parser.is_at_possible_end:
+            return mask
+        answer = history.output_ids[self._length - self._answered :]
+        if (violation := self._whole_schema.violation(self.vocabulary, answer, self.parser.budget)) is None:
+            return mask
+        going_on = mask & self.parser.grammar.no_endings  # a bare number may yet get more digits
+        if not going_on.any():
+            raise ValueError(f"the value does not fit its schema: {violation}")
+        return going_on
 
     def accept(self, token_id: int) -> None:
         first = None if self._length else self._prefix_space

@@ -1,5 +1,6 @@
 """The grammars and matchers of one child process. Each public method is a command that the host can send."""
 
+import importlib
 import time
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -74,6 +75,18 @@ class Matchers:
         self._walk = Walk(tokens, set(special_token_ids), eos_token_id)
         self._look_ahead = LookAhead(tokens, set(special_token_ids))
         self.start_measuring()
+
+    def load_validator(self) -> None:
+        """Only the processes that check values import jsonschema, which takes longer than most grammars do."""
+        importlib.import_module("logitsmith.processors.grammar.child.validator")
+        self.start_measuring()
+
+    def validate(self, schema_text: str, text: str) -> tuple[str | None, float]:
+        """Why the text does not fit the schema, if it does not, and the CPU seconds spent."""
+        from logitsmith.processors.grammar.child.validator import violation
+
+        began = time.thread_time()
+        return violation(schema_text, text), time.thread_time() - began
 
     def lower_priority(self) -> None:
         resources.lower_priority()

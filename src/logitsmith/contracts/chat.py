@@ -1,6 +1,6 @@
 """A tokenizer's chat template."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -30,6 +30,17 @@ def render_chat(vocabulary: Vocabulary, messages: list[Any], options: Mapping[st
         return list(apply(messages, tokenize=True, return_dict=False, **known))
     except Exception as error:  # a template is the model's own code, and may raise anything
         raise ValueError(str(error)) from error
+
+
+def render_text(vocabulary: Vocabulary, messages: list[Any], options: Mapping[str, Any]) -> str:
+    """The conversation as text, to learn from how the template writes it. Raises `ValueError`."""
+    rendered = render_chat(vocabulary, messages, options)
+    return rendered if isinstance(rendered, str) else spelled(vocabulary, rendered)
+
+
+def spelled(vocabulary: Vocabulary, token_ids: Iterable[int]) -> str:
+    """The tokens' own text, which a tokenizer's `decode` may tidy."""
+    return b"".join(vocabulary.token_bytes[token] for token in token_ids).decode(errors="replace")
 
 
 @once_per_vocabulary

@@ -5,12 +5,13 @@ from typing import Any, Literal
 
 from logitsmith.contracts.detail import TokenDetail
 
-FinishReason = Literal["stop", "length", "abort", "error"]
+FinishReason = Literal["stop", "tool_calls", "length", "abort", "error"]
 
 
 def set_fields(instance: Any, state: tuple[None, dict[str, Any]]) -> None:
     """For unpickling. A pickle from an earlier release lacks the fields that were added since."""
     defaults = {each.name: each.default for each in fields(instance) if each.default is not MISSING}
+    defaults |= {each.name: each.default_factory() for each in fields(instance) if callable(each.default_factory)}
     for name, value in (defaults | state[1]).items():
         setattr(instance, name, value)
 
@@ -28,6 +29,8 @@ class Choice:
     error: str | None = None
     telemetry_lost: int | None = None  # records lost, 0 if none; None if the choice is not logged
     score: float | None = None  # what its search ranked it by, or its logprob; None without a search
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as OpenAI's, and only whole ones
+    reasoning: str | None = None  # with `separate_reasoning`, if the model has thought
 
     __setstate__ = set_fields
 

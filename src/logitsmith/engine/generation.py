@@ -3,6 +3,7 @@
 import copy
 from functools import cached_property
 
+from logitsmith.chat import ReplyReader
 from logitsmith.contracts import TokenDetail, Vocabulary
 from logitsmith.engine.blocks.manager import BlockTable
 from logitsmith.engine.results import Delta, FinishReason, RefusedDelta, Request
@@ -49,7 +50,13 @@ class Generation:
 
     @cached_property
     def _stops(self) -> StopChecker:
-        return StopChecker(self.request.params, self._vocabulary, self.output_ids, wants_text=self.wants_text)
+        kept_ids = self.request.reply_format.kept_ids if self.request.reply_format else frozenset()
+        params = self.request.params
+        return StopChecker(params, self._vocabulary, self.output_ids, wants_text=self.wants_text, kept_ids=kept_ids)
+
+    @cached_property
+    def _reader(self) -> ReplyReader | None:
+        return ReplyReader(self.request.reply_format) if self.request.reply_format and self.wants_text else None
 
     @property
     def uncached(self) -> int:
@@ -106,20 +113,25 @@ class Generation:
         self.processor_stop = processor_stop
         self.token_ids.append(detail.token_id)
         text = self._stops.push(detail.token_id)
-        delta = self.end(reason) if (reason := self.finish_reason) else self._delta("")
-        delta.text, delta.token_ids, delta.details = text + delta.text, [detail.token_id], [detail]
+        delta = self.end(reason, text=text) if (reason := self.finish_reason) else self._delta(text)
+        delta.token_ids, delta.details = [detail.token_id], [detail]
         return delta
 
-    def end(self, reason: FinishReason, error: str | BaseException | None = None) -> Delta:
-        delta = self._delta(self._stops.flush())
+    def end(self, reason: FinishReason, error: str | BaseException | None = None, text: str = "") -> Delta:
+        delta = self._delta(text + self._stops.flush(), is_last=True)
         if isinstance(error, InvalidRequest):
+            error = self.request.reply_format.reworded(error) if self.request.reply_format else error
             delta = RefusedDelta(delta.request_id, delta.index, delta.text, refusal=error)
+        if self._reader and reason in ("stop", "length"):
+            reason, error = self._reader.outcome(reason)
         delta.finish_reason, delta.error = reason, None if error is None else str(error)
-        if reason == "stop":
+        if reason in ("stop", "tool_calls"):
             delta.stop_reason = self._stops.stop_reason if self._stops.has_stopped else self.processor_stop
         return delta
 
-    def _delta(self, text: str) -> Delta:
+    def _delta(self, text: str, *, is_last: bool = False) -> Delta:
         delta = Delta(self.request.id, self.index, text, prompt_details=None if self.unscored else self.prompt_details)
         self.prompt_details = None
+        if self._reader:
+            delta.text, delta.reasoning, delta.tool_calls = self._reader.push(text, is_last=is_last)
         return delta

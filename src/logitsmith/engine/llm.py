@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Generator, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Literal
 
@@ -87,11 +87,25 @@ class LLM:
         params: Params = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        separate_reasoning: bool = False,
     ) -> list[Result]:
-        """Answer one conversation, or each of a list, through the model's chat template."""
+        """Answer one conversation, or each of a list, through the model's chat template.
+
+        `tools` are OpenAI's descriptions, or Python functions. The calls are in each choice's `tool_calls`, and with
+        `separate_reasoning` its thinking is in `reasoning`.
+        """
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if many else [messages]
-        options = {"chat_template_kwargs": chat_template_kwargs}
+        options = {
+            "chat_template_kwargs": chat_template_kwargs,
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
+            "separate_reasoning": separate_reasoning,
+        }
         return self.generate([{"messages": conversation, **options} for conversation in conversations], params)
 
     def stream(self, prompts: Prompts, params: Params = None) -> Generator[Delta, None, None]:

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from logitsmith.chat import ReplyFormat, Turn
 from logitsmith.engine.generation import Generation, PromptDetails
 from logitsmith.engine.model.loading import Model
 from logitsmith.engine.pending_finishes import PendingFinishes
@@ -87,14 +88,20 @@ class Engine:
         request_id: Hashable = None,
         group: Hashable = None,
         ready: concurrent.futures.Future[Any] | None = None,
+        reply_format: ReplyFormat | None = None,
     ) -> Request:
         """Check and tokenise a request and start its slow preparation, or raise `InvalidRequest`.
 
-        Requests that have the same `params`, and are aborted together, may share the first one's `ready`.
+        Requests that have the same `params`, and are aborted together, may share the first one's `ready`. A caller that
+        has tokenised a chat itself gives the `reply_format` of its `Turn`.
         """
         if not isinstance(params, SamplingParams):
             raise refusal("params", params, "must be SamplingParams")
+        turn = Turn.of(prompt, params, self.sampler.vocabulary)
+        prompt = turn.prompt if turn else prompt
         prompt_ids, output_ids = self._prompts.encode(prompt)
+        if turn:
+            params, reply_format = turn.reply_to(prompt_ids)
         params = proposal(self._prompts.params_for(prompt, params))
         room = room_for_output(self.context, prompt_ids, output_ids, params)
         if self.sampler.telemetry is None and "req_id" in (params.extra_args or ()):
@@ -105,7 +112,8 @@ class Engine:
         ready = ready or self.sampler.prepare(params)
         StopChecker(params, self.sampler.vocabulary)  # builds the tables that all choices share, off the step loop
         max_tokens = longest_output(params, room)
-        return Request(request_id, prompt_ids, output_ids, params, max_tokens, ready, group, cache_scope=scope)
+        details: dict[str, Any] = {"cache_scope": scope, "reply_format": reply_format}
+        return Request(request_id, prompt_ids, output_ids, params, max_tokens, ready, group, **details)
 
     def requests(self, batch: Sequence[tuple[Prompt, SamplingParams]]) -> list[Request]:
         """A `request` for each prompt and its parameters, or none if one of them is refused."""

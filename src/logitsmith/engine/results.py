@@ -5,6 +5,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from logitsmith.chat import ReplyFormat
+from logitsmith.chat.reading.calls import join_calls, whole_calls
 from logitsmith.contracts import TokenDetail
 from logitsmith.contracts.results import Choice, FinishReason, Result, set_fields
 from logitsmith.params import InvalidRequest, SamplingParams
@@ -41,6 +43,7 @@ class Request:
     group: Hashable = None  # groups share the batch fairly; within one, requests run in order
     is_slow: bool = False  # each of its rows takes as long as a step, so a step has only one such row
     cache_scope: Hashable = None  # requests share cached tokens only if theirs are equal
+    reply_format: ReplyFormat | None = None  # if tool calls or thinking are to be read out of the text
     progress: Progress = field(default_factory=Progress)
 
 
@@ -59,6 +62,8 @@ class Delta:
     error: str | None = None
     telemetry_lost: int | None = None  # on the last delta of a choice that is logged: records lost, 0 if none
     score: float | None = None  # on the last delta of a choice that a search found
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # pieces of calls, as in OpenAI's chunks
+    reasoning: str | None = None
 
     __setstate__ = set_fields
 
@@ -81,10 +86,19 @@ def empty_result(request: Request) -> Result:
 
 
 def add_delta(result: Result, delta: Delta) -> None:
-    choice = result.choices[delta.index]
+    join(result.choices[delta.index], delta)
+    result.prompt_details = result.prompt_details or delta.prompt_details
+
+
+def join(choice: Choice | Delta, delta: Delta) -> None:
+    """Add a delta to what has come of its choice so far."""
     choice.text += delta.text
     choice.token_ids += delta.token_ids
     choice.details += delta.details
     choice.finish_reason, choice.stop_reason, choice.error = delta.finish_reason, delta.stop_reason, delta.error
     choice.telemetry_lost, choice.score = delta.telemetry_lost, delta.score
-    result.prompt_details = result.prompt_details or delta.prompt_details
+    if delta.reasoning:
+        choice.reasoning = (choice.reasoning or "") + delta.reasoning
+    join_calls(choice.tool_calls, delta.tool_calls)
+    if delta.finish_reason and choice.tool_calls:
+        choice.tool_calls = [] if delta.finish_reason in ("error", "abort") else whole_calls(choice.tool_calls)

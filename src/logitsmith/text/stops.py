@@ -58,8 +58,12 @@ class StopChecker:
         *,
         eos_token_ids: Container[int] | None = None,
         wants_text: bool = False,
+        kept_ids: frozenset[int] = frozenset(),
     ) -> None:
-        """Tokens are decoded only for stop strings, or if the caller `wants_text`: either needs a tokenizer."""
+        """Tokens are decoded only for stop strings, or if the caller `wants_text`: either needs a tokenizer.
+
+        The special tokens among `kept_ids` are text all the same, for a caller that reads tool calls from it.
+        """
         self._params = params
         eos_token_ids = vocabulary.eos_token_ids if eos_token_ids is None else eos_token_ids
         self._eos_ids = () if params.ignore_eos else eos_token_ids
@@ -67,7 +71,8 @@ class StopChecker:
         self._strings = StopStrings(params.stop or (), include=params.include_stop_str_in_output)
         self._detokenizer: Detokenizer | None = None
         if vocabulary.tokenizer is not None and (wants_text or params.stop):
-            skipped = vocabulary.special_token_ids if params.skip_special_tokens else ()
+            skipped = vocabulary.special_token_ids if params.skip_special_tokens else frozenset()
+            skipped = skipped - kept_ids if kept_ids else skipped
             self._detokenizer = Detokenizer(spellings(vocabulary), skipped, strips_space(params, vocabulary))
             self._strings.push("".join(map(self._detokenizer.push, output_ids)), armed=False)
             self._strings.flush()

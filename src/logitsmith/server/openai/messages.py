@@ -7,8 +7,8 @@ import pydantic
 from logitsmith.params.errors import refusal
 from logitsmith.params.turns import give_way
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_UNSUPPORTED_KEYS = {"tool_calls": "tool calling", "function_call": "tool calling", "audio": "audio"}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_UNSUPPORTED_KEYS = {"function_call": "the old form of tool calling (see tool_calls)", "audio": "audio"}
 
 
 class Part(pydantic.BaseModel):
@@ -18,12 +18,24 @@ class Part(pydantic.BaseModel):
     text: str
 
 
+class Function(pydantic.BaseModel):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = pydantic.Field(None, description="The JSON schema of its arguments.")
+    strict: bool | None = pydantic.Field(None, description="Refuse a schema that a grammar cannot enforce whole.")
+
+
+class Tool(pydantic.BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
 class Message(pydantic.BaseModel):
-    """One turn. Other keys, such as `name` and `reasoning_content`, go to the chat template."""
+    """One turn. Other keys, such as `tool_calls` and `reasoning_content`, go to the chat template."""
 
     model_config = pydantic.ConfigDict(strict=True, extra="allow")
 
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part] | None = None
 
 
@@ -49,8 +61,8 @@ def _plain(message: Any, path: str) -> dict[str, Any]:
 
 
 def _role(role: Any, path: str) -> str:
-    if role in ("tool", "function"):
-        raise refusal(path, role, "tool calling is not supported")
+    if role == "function":
+        raise refusal(path, role, 'the old form of tool calling is not supported; use the role "tool"')
     if not isinstance(role, str) or role not in _ROLES:
         raise refusal(path, role, f"must be one of {', '.join(_ROLES)}")
     return _ROLES[role]

@@ -140,7 +140,12 @@ class ChatReply(Reply):
     def _content(self, delta: Delta, index: int, position: int, first: bool) -> Json:
         logprobs = None if self._params.logprobs is None else self._logprobs.for_chat(delta.details)
         message: Json = {"role": "assistant", "refusal": None} if first else {}
-        return {"delta" if self.body.stream else "message": message | {"content": delta.text}, "logprobs": logprobs}
+        message["content"] = (delta.text or None) if delta.tool_calls else delta.text
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            message["tool_calls"] = delta.tool_calls
+        return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
 
 
 class CompletionReply(Reply):

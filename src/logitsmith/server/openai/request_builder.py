@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 from typing import Any
 
+from logitsmith.chat import Turn
 from logitsmith.engine import Engine, Request
 from logitsmith.engine.results import abandon
 from logitsmith.params import InvalidRequest, limits
@@ -31,8 +32,12 @@ class RequestBuilder:
 
     def requests(self, body: Body, prompts: list[Any], reply_id: str) -> list[Request]:
         """One for each prompt, all in one group. All are checked before any starts."""
+        params, reply_format, prompt_ids = body.engine_params(), None, None
+        if turn := Turn.of(prompts[0], params, self._engine.sampler.vocabulary):  # a chat has only one prompt
+            prompt_ids = self._prompt_ids(turn.prompt, body)
+            params, reply_format = turn.reply_to(prompt_ids)
         # Made here, the parameters are one object for all prompts, and so have one plan in the sampler.
-        params = proposal(self._encoder.params_for(prompts[0], body.engine_params()))
+        params = proposal(self._encoder.params_for(prompts[0], params))
         if len(prompts) > 1 and (key := (params.extra_args or {}).get("req_id")) is not None:
             raise refusal("extra_args.req_id", key, "names the log of one prompt, so it cannot go with a list of them")
         salt = _salt_text(body.cache_salt)
@@ -41,10 +46,10 @@ class RequestBuilder:
             for position, prompt in enumerate(prompts):
                 give_way()
                 request_id = f"{reply_id}-{position}" if len(prompts) > 1 else reply_id
-                ids = [self._shared_ids[token_id] for token_id in self._prompt_ids(prompt, body)]
+                ids = [self._shared_ids[token_id] for token_id in prompt_ids or self._prompt_ids(prompt, body)]
                 ready = requests[0].ready if requests else None  # a preparation that has failed would be begun again
                 salted = {"prompt": ids, "cache_salt": salt}
-                requests.append(self._engine.request(salted, params, request_id, reply_id, ready))
+                requests.append(self._engine.request(salted, params, request_id, reply_id, ready, reply_format))
             _check_reply_size(requests)
         except BaseException as error:
             abandon(requests)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 from logitsmith.contracts import TokenDetail
 from logitsmith.engine import Delta
-from logitsmith.engine.results import RefusedDelta
+from logitsmith.engine.results import RefusedDelta, join
 from logitsmith.params import SamplingParams, limits
 from logitsmith.server.openai.errors import ApiError
 from logitsmith.server.runtime import costs
@@ -121,12 +121,9 @@ class Stream:
         self._changed.set()
 
     def _join(self, delta: Delta) -> None:
-        if (choice := self._joined.setdefault((delta.request_id, delta.index), delta)) is not delta:
-            choice.text += delta.text
-            choice.token_ids += delta.token_ids
-            choice.details += delta.details
-            choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
-            choice.telemetry_lost, choice.score = delta.telemetry_lost, delta.score
+        if (key := (delta.request_id, delta.index)) not in self._joined:
+            self._joined[key] = Delta(*key, prompt_details=delta.prompt_details)
+        join(self._joined[key], delta)
 
     def _size(self, delta: Delta) -> int:
         notes = [detail.notes for detail in delta.details if detail.notes]

@@ -1,0 +1,163 @@
+"""One turn of a chat that has tools or separate reasoning: its prompt, its grammar and the format of its reply."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Self
+
+import pydantic
+
+from logitsmith.chat import conversation
+from logitsmith.chat.calls.format import DESCRIBED, CallFormat
+from logitsmith.chat.calls.graph import Calls, fits
+from logitsmith.chat.calls.probing import own_format
+from logitsmith.chat.grammar import reply_grammar
+from logitsmith.chat.reading.checks import Checks
+from logitsmith.chat.reading.prose import ParsedProse, Prose, SeparatedProse, prose_template, reply_so_far
+from logitsmith.chat.reading.reply import ReplyFormat
+from logitsmith.chat.tags import tags_of
+from logitsmith.chat.thinking import Thinking, thinking_for
+from logitsmith.chat.tools import tool_use
+from logitsmith.contracts import Vocabulary
+from logitsmith.params import InvalidRequest, SamplingParams, limits
+from logitsmith.params.errors import refusal
+from logitsmith.params.sampling import with_valid
+from logitsmith.params.structured import StructuredOutputs
+from logitsmith.processors.grammar.pool import pool_of
+
+TURN_KEYS = ("tools", "tool_choice", "parallel_tool_calls", "separate_reasoning")  # of a prompt with `messages`
+
+
+class Turn:
+    """Tokenise its `prompt`, which has none of `TURN_KEYS`, and give the ids to `reply_to`."""
+
+    @classmethod
+    def of(cls, prompt: Any, params: SamplingParams, vocabulary: Vocabulary) -> Self | None:
+        """None for a prompt that can be taken as it is. Raises `InvalidRequest`."""
+        if not isinstance(prompt, Mapping):
+            return None
+        if any(key in prompt for key in TURN_KEYS) or conversation.has_encoded_calls(prompt.get("messages")):
+            return cls(prompt, params, vocabulary)
+        return None
+
+    def __init__(self, prompt: Mapping[str, Any], params: SamplingParams, vocabulary: Vocabulary) -> None:
+        self._params, self._vocabulary = params, vocabulary
+        self._use = tool_use(prompt.get("tools"), prompt.get("tool_choice"), prompt.get("parallel_tool_calls"))
+        self._separates = prompt.get("separate_reasoning")
+        self._check(prompt)
+        self._answer_schema = _answer_schema(params) if self._use and not self._use.is_required else None
+        self.prompt = {key: value for key, value in prompt.items() if key not in TURN_KEYS}
+        self._format = DESCRIBED
+        messages = prompt.get("messages")
+        if (self._use or conversation.has_encoded_calls(messages)) and isinstance(messages, list | tuple) and messages:
+            self._format = self._call_format()
+            self._write_tools(conversation.for_template(messages))
+
+    def reply_to(self, prompt_ids: list[int]) -> tuple[SamplingParams, ReplyFormat | None]:
+        """The request's parameters with the grammar for its calls, and how to read the reply, if not as plain text."""
+        if not self._use and not self._separates:
+            return self._params, None
+        tags = tags_of(self._vocabulary)
+        calls = Calls.of(self._format, self._use, self._answer_schema, tags) if self._use else None
+        thinking = thinking_for(self._params, self._vocabulary, is_expected=not calls)
+        if thinking and calls:
+            thinking = thinking.without_end(calls.trigger)
+        starts_thinking = thinking is not None and thinking.is_left_open(prompt_ids, self._vocabulary)
+        params = self._with_grammar(calls, thinking, starts_thinking)
+        kept = self._special_tags(thinking)
+        skipped = kept if params.skip_special_tokens else []
+        return params, ReplyFormat(
+            thinking=thinking,
+            starts_thinking=starts_thinking,
+            calls=calls,
+            checks=self._checks()
+            if calls and params.structured_outputs and params.structured_outputs.lenient
+            else None,
+            new_prose=self._prose(prompt_ids, skipped),
+            kept_ids=frozenset(tags.ids[tag] for tag in kept),
+            ignored=(*skipped, *(thinking.headers if thinking else ())),
+        )
+
+    def _check(self, prompt: Mapping[str, Any]) -> None:
+        if not isinstance(self._separates, bool | None):
+            raise refusal("separate_reasoning", self._separates, "must be true or false")
+        if self._use and prompt.get("messages") is None:
+            raise InvalidRequest("tools: apply only to messages", "tools")
+        if (self._use or self._separates) and (output_ids := prompt.get("output_ids")) is not None:
+            raise refusal("output_ids", output_ids, "cannot go with tools or separate_reasoning")
+
+    def _call_format(self) -> CallFormat:
+        own = own_format(self._vocabulary)
+        return own if own and fits(own, self._use.allowed if self._use else [], self._answer_schema) else DESCRIBED
+
+    def _write_tools(self, messages: list[conversation.Message]) -> None:
+        tools = self._use.shown if self._use else []
+        options = self.prompt.get("chat_template_kwargs") or {}
+        if self._format is DESCRIBED:
+            messages = conversation.as_plain_text(messages, tools, self._vocabulary)
+        elif tools and isinstance(options, Mapping):
+            self.prompt["chat_template_kwargs"] = {**options, "tools": [tool.as_json() for tool in tools]}
+        self.prompt["messages"] = messages
+
+    def _with_grammar(self, calls: Calls | None, thinking: Thinking | None, starts_thinking: bool) -> SamplingParams:
+        params = self._params
+        if calls:
+            grammar = reply_grammar(calls, thinking, starts_thinking, tags_of(self._vocabulary))
+            language = self._language(grammar)
+            return with_valid(params, structured_outputs=language, structured_outputs_after_thinking=False)
+        if thinking and starts_thinking and params.structured_outputs:  # or else the answer would be read as thinking
+            markers = {"thinking_start": params.thinking_start or thinking.start}
+            ends = params.thinking_end or thinking.ends
+            return with_valid(params, structured_outputs_after_thinking=True, thinking_end=ends, **markers)
+        return params
+
+    def _language(self, grammar: str) -> StructuredOutputs:
+        assert self._use is not None
+        given = self._params.structured_outputs
+        lenient = not all(tool.is_strict for tool in self._use.allowed) or bool(given and given.lenient)
+        options = {"lenient": lenient, "finish_in_budget": bool(given and given.finish_in_budget)}
+        try:
+            return StructuredOutputs.model_validate({"grammar": grammar, **options})
+        except pydantic.ValidationError:
+            message = f"tools: are too large: their grammar exceeds {limits.MAX_GRAMMAR_BYTES:,} bytes"
+            raise InvalidRequest(message, "tools") from None
+
+    def _checks(self) -> Checks:
+        pool_of(self._vocabulary).preload_validator()
+        return Checks(self._vocabulary)
+
+    def _special_tags(self, thinking: Thinking | None) -> list[str]:
+        """Those of the formats, which the text of a reply would otherwise leave out."""
+        tags = tags_of(self._vocabulary)
+        formats = [self._format if self._use else None, thinking]
+        texts = _texts([dataclasses.astuple(each) for each in formats if each])
+        texts += [text.replace("\\", "") for text in _texts(self._parser_template())]  # some are regexes
+        found = {tag for text in texts for tag in tags.within(text)}
+        return sorted(tag for tag in found if tags.ids[tag] in self._vocabulary.special_token_ids)
+
+    def _parser_template(self) -> dict[str, Any] | None:
+        """The model's own parser knows neither a request's markers, nor an answer that a grammar has shaped."""
+        params = self._params
+        is_usual = not (params.thinking_start or params.thinking_end or params.structured_outputs)
+        return prose_template(self._vocabulary) if self._separates and is_usual else None
+
+    def _prose(self, prompt_ids: list[int], skipped: list[str]) -> Callable[[], Prose]:
+        if self._parser_template():
+            return partial(ParsedProse, self._vocabulary, reply_so_far(prompt_ids, self._vocabulary))
+        return SeparatedProse if self._separates else partial(Prose, skipped)
+
+
+def _answer_schema(params: SamplingParams) -> Any:
+    if not (language := params.structured_outputs):
+        return None
+    if not language.json_object and language.json_schema is None:
+        raise InvalidRequest(
+            "structured_outputs: must be JSON beside tools that the model may call", "structured_outputs"
+        )
+    return {"type": "object"} if language.json_object else language.json_schema
+
+
+def _texts(data: Any) -> list[str]:
+    if isinstance(data, dict | list | tuple):
+        return [text for each in (data.values() if isinstance(data, dict) else data) for text in _texts(each)]
+    return [data] if isinstance(data, str) else []

@@ -20,9 +20,9 @@ _INSTRUCTIONS = """\
 You have these tools, one on each line:
 {tools}
 
-To call a tool, write:
+To call tools, write a list of one or more calls:
 {example}
-Its result will come back to you in <tool_response> tags."""
+The user will then give you their results. If you need no tool, just answer."""
 
 
 def has_encoded_calls(messages: Any) -> bool:
@@ -56,7 +56,7 @@ def as_plain_text(messages: list[Message], tools: list[Tool], vocabulary: Vocabu
         if message["role"] != "tool":
             plain.append(_with_calls_as_text(message))
             continue
-        results.append(f"<tool_response>\n{message['content']}\n</tool_response>")
+        results.append(f"The result of {message.get('name', 'the call')}: {message['content']}")
         if following.get("role") != "tool":  # many templates refuse two turns of the user in a row
             plain.append({"role": "user", "content": "\n".join(results)})
             results = []
@@ -95,18 +95,19 @@ def _decoded_call(call: Any, path: str) -> dict[str, Any]:
 
 def _with_calls_as_text(message: Message) -> Message:
     functions = [call["function"] for call in message.get("tool_calls", ())]
-    calls = [_call_text(each["name"], to_json(each["arguments"], ensure_ascii=False)) for each in functions]
-    content = "\n".join(filter(None, [message["content"], *calls]))
+    calls = [(each["name"], to_json(each["arguments"], ensure_ascii=False)) for each in functions]
+    content = "\n".join(filter(None, [message["content"], _calls_text(calls) if calls else ""]))
     return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
 
 
-def _call_text(name: str, arguments: str) -> str:
-    return DESCRIBED.opening + DESCRIBED.head.replace(NAME, name) + arguments + DESCRIBED.ending.last
+def _calls_text(calls: list[tuple[str, str]]) -> str:
+    texts = (DESCRIBED.head.replace(NAME, name) + arguments for name, arguments in calls)
+    return DESCRIBED.opening + (DESCRIBED.ending.more or "").join(texts) + DESCRIBED.ending.last
 
 
 def _instructions(tools: list[Tool]) -> str:
     listed = "\n".join(json.dumps(tool.as_json()["function"], ensure_ascii=False) for tool in tools)
-    return _INSTRUCTIONS.format(tools=listed, example=_call_text("the tool's name", "{its arguments as JSON}"))
+    return _INSTRUCTIONS.format(tools=listed, example=_calls_text([("the tool's name", "{its arguments as JSON}")]))
 
 
 def _with_instructions(messages: list[Message], instructions: str, vocabulary: Vocabulary) -> list[Message]:

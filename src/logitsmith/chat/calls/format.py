@@ -40,11 +40,12 @@ class CallFormat:
     keyed: KeyedFormat | None = None
 
 
-# The format that we describe to a model whose template has none. Many models have met it in training.
+# The format that we describe to a model whose template has none. The calls are one JSON list, which any
+# model knows how to close. With a tag for each call, a small model goes on calling until it runs out of tokens.
 DESCRIBED = CallFormat(
-    opening='<tool_call>\n{"name": "',
+    opening='<tool_calls>[{"name": "',
     head=f'{NAME}", "arguments": ',
-    ending=Ending(last="}\n</tool_call>", more='}\n</tool_call>\n<tool_call>\n{"name": "'),
+    ending=Ending(last="}]</tool_calls>", more='}, {"name": "'),
 )
 
 

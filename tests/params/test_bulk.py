@@ -8,6 +8,7 @@ import pytest
 
 from logitsmith import InvalidRequest, Processor, SamplingParams
 from logitsmith.params import limits
+from logitsmith.params.errors import MOST_FAULTS
 from logitsmith.processors.golden_tokens import GoldenTokens
 from logitsmith.registry.registry import Registry
 
@@ -70,7 +71,8 @@ def test_parameters_are_refused_at_their_first_fault(fields):
     for given in (fields, {"extra_args": {"logitsmith": fields}}, {"extra_args": {"logitsmith": json.dumps(fields)}}):
         with pytest.raises(InvalidRequest, match=f"^{next(iter(fields))}") as refused:
             SamplingParams(**given)
-        assert errors_behind(refused.value) <= 2  # the bad item, and that the list is too short without it
+        # A bad item, and that its list is too short without it; or the unknown keys that are listed, and one more.
+        assert errors_behind(refused.value) <= (MOST_FAULTS + 1 if "k0" in str(refused.value) else 2)
 
 
 @pytest.mark.parametrize("name", sorted(LISTS.keys() - {"thinking_start", "thinking_closing_phrase", "prediction"}))
@@ -170,7 +172,7 @@ def test_a_config_with_a_validator_of_its_own_is_refused_at_its_first_fault():
     for given in (UNKNOWN, {"sizes": BAD_ITEMS}, {"inners": [UNKNOWN] * 50}):
         with pytest.raises(InvalidRequest, match=rf"^processors\.configured\.{next(iter(given))}") as refused:
             config_of(with_config(Config), given)
-        assert errors_behind(refused.value) == 1
+        assert errors_behind(refused.value) == (1 if "sizes" in given else MOST_FAULTS + 1)
 
 
 def test_recursive_and_tagged_configs_are_read_as_pydantic_reads_them():
@@ -186,11 +188,11 @@ def test_recursive_and_tagged_configs_are_read_as_pydantic_reads_them():
     assert config_of(with_config(Config), given) == Config.model_validate(given)
 
 
-def test_the_first_of_very_many_errors_is_named():
+def test_the_first_of_very_many_errors_are_named():
     class Config(Inner):
         @classmethod
         def model_validate(cls, given, **options):
             return super().model_validate(given, **options)
 
-    with pytest.raises(InvalidRequest, match=r"^processors\.configured\.k0: unknown field, got 0$"):
+    with pytest.raises(InvalidRequest, match=r"^processors\.configured\.k0: unknown field, .*, got 19; and more$"):
         config_of(with_config(Config), {f"k{at}": at for at in range(5000)})

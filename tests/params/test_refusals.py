@@ -86,6 +86,34 @@ def test_a_refusal_gives_the_field_the_rule_and_the_value():
         SamplingParams(min_tokens=3, max_tokens=2)
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_one_refusal_lists_every_fault(route):
+    fields = {"top_p": 2, "allowed_token_ids": [-1, -2], "temprature": None, "topK": 1, "zzz": 1}
+    fields |= {"after_thinking": {"min_p": 2, "top_pp": 1}, "search": {"method": "beam", "widht": 2, "width": 0}}
+    with pytest.raises(InvalidRequest) as refused:
+        ROUTES[route](fields)
+    assert refused.value.field == "search"
+    assert str(refused.value).split("; ") == [
+        "search.width: must be greater than or equal to 1, got 0",
+        "search.widht: unknown field (did you mean width?), got 2",
+        "allowed_token_ids[0]: must be greater than or equal to 0, got -1",
+        "after_thinking.min_p: must be less than or equal to 1, got 2",
+        "after_thinking.top_pp: unknown field (did you mean top_p?), got 1",
+        "top_p: must be less than or equal to 1, got 2",
+        "temprature: unknown field (did you mean temperature?), got None",
+        "topK: unknown field (did you mean top_k?), got 1",
+        "zzz: unknown field, got 1",
+    ]
+    copy = pickle.loads(pickle.dumps(refused.value))
+    assert (str(copy), copy.field) == (str(refused.value), "search")
+
+
+def test_a_list_of_faults_is_short_however_long_they_are():
+    with pytest.raises(InvalidRequest, match=r"; and more$") as refused:
+        SamplingParams(**{f"{at}" * 10**4: [["x" * 99] * 9] * 9 for at in range(99)})
+    assert len(str(refused.value)) < 3100
+
+
 def test_a_callers_text_stays_text_in_a_refusal():
     with pytest.raises(InvalidRequest) as refused:
         SamplingParams(**{"\x1b[2J\n": "\x07"})

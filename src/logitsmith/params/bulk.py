@@ -2,12 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Container, Mapping, Sized
+from collections.abc import Callable, Collection, Mapping, Sized
 from dataclasses import dataclass
 from typing import Annotated, Any, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, GetCoreSchemaHandler, WrapValidator
 
+from logitsmith.params.errors import MOST_FAULTS, UnknownField
 from logitsmith.params.turns import give_way, slices
 
 _LONG = 2**16  # items
@@ -48,14 +49,15 @@ def _after_giving_way(key: str) -> str:
 JsonObject = dict[Annotated[str, AfterValidator(_after_giving_way)], Any]
 
 
-def limit_unknown_keys(given: Mapping[str, Any], known: Container[str]) -> dict[str, Any]:
-    """The known keys, and the first unknown one, which is enough for pydantic to refuse the object."""
-    kept, has_unknown = {}, False
+def limit_unknown_keys(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """For a model that refuses unknown keys: the known ones, and one more unknown one than a refusal lists."""
+    kept, unknown = {}, 0
     for key, value in given.items():
         if key in known:
             kept[key] = value
-        elif not has_unknown:
-            kept[key], has_unknown = value, True
+        elif unknown <= MOST_FAULTS:
+            kept[key] = value if isinstance(value, UnknownField) else UnknownField(value, known)
+            unknown += 1
     return kept
 
 

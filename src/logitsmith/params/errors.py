@@ -1,7 +1,11 @@
 """Refusals: one error type, whose message names the field, the bad value and what is allowed."""
 
+import difflib
 import json
 import reprlib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import pydantic
@@ -11,6 +15,9 @@ _BRIEF.maxstring = _BRIEF.maxother = 60
 _BRIEF.maxlevel = 2
 _LONGEST = 1000  # characters of an exception's text, which may quote a request
 _MANY_ERRORS = 1000
+_LONGEST_NAME = 60  # characters of a key that is shown whole, or compared with the known names
+_LONGEST_LIST = 3000  # characters of the faults that one refusal lists
+MOST_FAULTS = 20  # that one refusal lists
 
 
 class InvalidRequest(ValueError):
@@ -23,6 +30,23 @@ class InvalidRequest(ValueError):
 
 class Overloaded(InvalidRequest):
     """A request that is refused for the load of others, not for a fault of its own, and may be sent again later."""
+
+
+class InvalidFields(InvalidRequest):
+    """Several refusals of one request. `field` is that of the first."""
+
+    faults: Sequence[InvalidRequest] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class UnknownField:
+    """Stands for the value of an unknown key. pydantic's error has the value, but not the names that would be right."""
+
+    value: Any
+    known: Collection[str]
+
+    def __repr__(self) -> str:
+        return brief(self.value)
 
 
 def brief(value: Any) -> str:
@@ -57,28 +81,85 @@ def refusal(field: str, value: Any, allowed: str) -> InvalidRequest:
     return InvalidRequest(f"{field}: {allowed}, got {brief(value)}", field.split(".")[0].split("[")[0] or None)
 
 
+def faults_of(error: InvalidRequest) -> Sequence[InvalidRequest]:
+    return error.faults if isinstance(error, InvalidFields) else [error]
+
+
+@contextmanager
+def collecting(faults: list[InvalidRequest]) -> Iterator[None]:
+    """Add a block's refusal to `faults`, so that the rest of the request is checked too."""
+    try:
+        yield
+    except Overloaded:
+        raise
+    except InvalidRequest as error:
+        # A traceback would keep the request's body alive, in a cycle through `faults`.
+        faults += [InvalidRequest(str(fault), fault.field) for fault in faults_of(error)]
+
+
+def combined(faults: Sequence[InvalidRequest]) -> InvalidRequest:
+    """One refusal that lists as many of these as fit."""
+    if len(faults) == 1:
+        return faults[0]
+    listed = [str(fault) for fault in faults[:MOST_FAULTS]]
+    while len(listed) > 1 and sum(map(len, listed)) > _LONGEST_LIST:
+        listed.pop()
+    more = ["and more"] if len(listed) < len(faults) else []
+    whole = InvalidFields("; ".join(listed + more), faults[0].field)
+    whole.faults = faults
+    return whole
+
+
 def from_validation_error(error: pydantic.ValidationError, prefix: str = "") -> InvalidRequest:
-    """Restate pydantic's first complaint as a refusal."""
-    first = _first_error(error)
-    cause = first.get("ctx", {}).get("error")
+    """Restate pydantic's complaints as one refusal."""
+    faults: list[InvalidRequest] = []
+    for complaint in _distinct(_complaints(error)):
+        faults += faults_of(_restated(complaint, prefix))
+        if len(faults) > MOST_FAULTS:
+            break
+    return combined(faults)
+
+
+def _complaints(error: pydantic.ValidationError) -> Iterator[Any]:
+    if error.error_count() < _MANY_ERRORS:
+        yield from error.errors(include_url=False)
+        return
+    # A plug-in's Config can give half a million. `errors` would make dicts of them all, five times slower than `json`.
+    text, end = error.json(include_url=False), 0
+    for _ in range(_MANY_ERRORS):
+        complaint, end = json.JSONDecoder().raw_decode(text, end + 1)  # past the bracket or the comma
+        yield complaint
+
+
+def _distinct(complaints: Iterator[Any]) -> Iterator[Any]:
+    """Without those that follow from an earlier one: a list is also too short, once its bad item is left out."""
+    places: set[tuple[int | str, ...]] = set()
+    for complaint in complaints:
+        place = tuple(complaint["loc"])
+        if place not in places:
+            yield complaint
+        places.update(place[:length] for length in range(len(place) + 1))
+
+
+def _restated(complaint: Any, prefix: str) -> InvalidRequest:
+    cause, value = complaint.get("ctx", {}).get("error"), complaint["input"]
     if isinstance(cause, InvalidRequest):
         return cause
-    field = (prefix + "".join(_path_step(part) for part in first["loc"])).lstrip(".") or "parameters"
-    if first["type"] == "extra_forbidden":
-        return refusal(field, first["input"], "unknown field")
-    allowed = str(cause) if cause else first["msg"].replace("Input should", "must").replace(" after validation", "")
-    return refusal(field, first["input"], allowed[:1].lower() + allowed[1:].replace("valid tuple", "list"))
+    field = (prefix + "".join(_path_step(part) for part in complaint["loc"])).lstrip(".") or "parameters"
+    if complaint["type"] == "extra_forbidden":
+        nearest = _nearest(complaint["loc"][-1], value.known) if isinstance(value, UnknownField) else None
+        return refusal(field, value, f"unknown field (did you mean {nearest}?)" if nearest else "unknown field")
+    allowed = str(cause or complaint["msg"].replace("Input should", "must").replace(" after validation", ""))
+    return refusal(field, value, allowed[:1].lower() + allowed[1:].replace("valid tuple", "list"))
 
 
-def _first_error(error: pydantic.ValidationError) -> Any:
-    if error.error_count() < _MANY_ERRORS:
-        return error.errors(include_url=False)[0]
-    # A plug-in's Config can give half a million. `errors` would make dicts of them all, five times slower than `json`.
-    return json.JSONDecoder().raw_decode(error.json(include_url=False), 1)[0]
+def _nearest(key: str, known: Collection[str]) -> str | None:
+    matches = difflib.get_close_matches(key.lower(), known, n=1) if len(key) <= _LONGEST_NAME else []
+    return matches[0] if matches else None
 
 
 def _path_step(part: int | str) -> str:
     if part == "[key]":
         return ""
-    plain = isinstance(part, str) and part.isidentifier() and len(part) <= 60
+    plain = isinstance(part, str) and part.isidentifier() and len(part) <= _LONGEST_NAME
     return f".{part}" if plain else f"[{brief(part)}]"

@@ -7,9 +7,10 @@ import openai
 import pytest
 
 from logitsmith.params import InvalidRequest, limits
+from logitsmith.params.errors import MOST_FAULTS
 from logitsmith.server.openai.protocol import CompletionRequest
 from tests.engine.tiny import CONTEXT, VOCAB
-from tests.params.test_bulk import UNKNOWN, errors_behind
+from tests.params.test_bulk import UNKNOWN
 from tests.server.live import events
 from tests.server.replies import only
 
@@ -44,7 +45,10 @@ EITHER = [
     (schema({"const": "x" * limits.MAX_GRAMMAR_BYTES}), "response_format", "262,144"),
     (schema({}) | {"structured_outputs": {"regex": "a"}}, "response_format", "structured_outputs"),
     ({"response_format": {"type": "json_schema"}}, "response_format", "json_schema"),
-    ({"response_format": {"type": "json_object", "schema": {}}}, "response_format", "unknown field"),
+    ({"response_format": {"type": "json_object", "schemas": {}}}, "response_format", "did you mean schema?"),
+    ({"response_format": {"type": "text", "schema": {}}}, "response_format", "must not have schema"),
+    (schema({}) | {"structured_outputs": {"finish_in_time": True}}, "structured_outputs", "finish_in_budget?"),
+    ({"structured_outputs": {"finish_in_budget": True}}, "structured_outputs", "exactly one"),
     ({"stream_options": {"include_usage": "yes"}}, "stream_options", "boolean"),
     ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "at least 1"),
     ({"truncate_prompt_tokens": -1, "max_tokens": CONTEXT}, "max_tokens", "less than the context"),
@@ -82,7 +86,7 @@ CHAT = [
     (said({"role": "assistant", "tool_calls": [TOOL]}), "messages", "not supported"),
     ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
     ({"logprobs": True, "top_logprobs": -1}, "top_logprobs", "greater than"),
-    ({"max_completion_tokens": -1}, "max_completion_tokens", "greater than"),
+    ({"max_completion_tokens": -3}, "max_completion_tokens", "greater than"),
     ({"max_completion_tokens": 1, "max_tokens": 2}, "max_completion_tokens", "max_tokens"),
     ({"echo": True}, "echo", "False"),
 ]
@@ -159,7 +163,30 @@ def test_a_request_that_fails_midway(server):
 
 
 @pytest.mark.parametrize("parent", [None, "stream_options", "structured_outputs"])
-def test_many_unknown_fields_are_refused_at_the_first(parent):
-    with pytest.raises(InvalidRequest, match="k0: unknown field") as raised:
+def test_many_unknown_fields_are_refused_at_the_first_few(parent):
+    with pytest.raises(InvalidRequest, match=r"k0: unknown field.*; and more$") as raised:
         CompletionRequest.parse({"prompt": "a"} | ({parent: UNKNOWN} if parent else UNKNOWN))
-    assert errors_behind(raised.value) == 1
+    assert len(raised.value.faults) == MOST_FAULTS + 1
+
+
+def test_one_refusal_lists_every_fault_in_the_order_of_the_body(server):
+    body = {"repeat_penalty": -1, "tfs": 0.9, "strem": True, "stream_options": {"include_usage": 1}, "n_predit": 1}
+    body |= {"messages": [], "top_a": 0.1, "max_tokens": 1, "n_predict": 2, "logit_bias": [[1]], "guided_regex": ""}
+    error = server.http.post("/v1/chat/completions", json=body).json()["error"]
+    faults = dict(fault.split(": ", 1) for fault in error["message"].split("; "))
+    assert [path.partition(".")[0] for path in faults] == [name for name in body if name != "max_tokens"]
+    assert error["param"] == "repeat_penalty"
+    assert "did you mean stream?" in faults["strem"]
+    assert "did you mean n_predict?" in faults["n_predit"]
+
+
+def test_a_missing_prompt_is_listed_once_beside_its_misspelling():
+    with pytest.raises(InvalidRequest, match=r"^promt: [^;]*did you mean prompt[^;]*; prompt: field required[^;]*$"):
+        CompletionRequest.parse({"promt": "a"})
+
+
+@pytest.mark.parametrize(("method", "path"), [("POST", "/v1/responses"), ("GET", "/v1/responses/resp_1")])
+def test_the_responses_api_points_to_chat(server, method, path):
+    reply = server.http.request(method, path)
+    assert (reply.status_code, reply.json()["error"]["type"]) == (404, "invalid_request_error")
+    assert "use /v1/chat/completions" in reply.json()["error"]["message"]

@@ -12,7 +12,8 @@ from logitsmith.params import InvalidRequest
 from logitsmith.server.inspector.routes import inspector_router
 from logitsmith.server.openai import openapi
 from logitsmith.server.openai.chat_request import ChatRequest
-from logitsmith.server.openai.errors import ApiError, internal
+from logitsmith.server.openai.errors import ApiError, internal, no_route
+from logitsmith.server.openai.llama_cpp import LlamaCppReply, LlamaCppRequest
 from logitsmith.server.openai.protocol import CompletionRequest
 from logitsmith.server.openai.replies import ChatReply, CompletionReply
 from logitsmith.server.runtime import transport
@@ -26,6 +27,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     for router in (_generation(service), _models(service)):
         app.include_router(router, prefix="/v1", dependencies=[Depends(service.authorize)])
+    app.include_router(_llama_cpp(service), dependencies=[Depends(service.authorize)])
     app.include_router(_operations(service))
     app.include_router(inspector_router(service), include_in_schema=False)
     for kind in (ApiError, InvalidRequest, HTTPException, Exception):
@@ -46,6 +48,17 @@ def _generation(service: Service) -> APIRouter:
     async def chat(request: Request) -> Response:
         """Answer a conversation, through the model's chat template."""
         return await service.answer(request, ChatRequest, ChatReply)
+
+    return router
+
+
+def _llama_cpp(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/completion", openapi_extra=openapi.operation(CompletionRequest))
+    async def complete_as_llama_cpp(request: Request) -> Response:
+        """As /v1/completions, but `max_tokens` has no default, and the reply also has `content` and `stop`."""
+        return await service.answer(request, LlamaCppRequest, LlamaCppReply)
 
     return router
 
@@ -87,7 +100,7 @@ def _operations(service: Service) -> APIRouter:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        body = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}").body
+        body = no_route(error.status_code, error.detail, request.method, request.scope["path"]).body
         return transport.json_response(body, error.status_code, dict(error.headers or {}))
     if isinstance(error, InvalidRequest):
         return transport.error_response(ApiError.from_refusal(error))

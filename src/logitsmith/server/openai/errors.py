@@ -41,6 +41,13 @@ def client_gone() -> ApiError:
     return ApiError(499, "the client closed the connection")
 
 
+def no_route(status: int, reason: str, method: str, path: str) -> ApiError:
+    message = f"{reason}: {method} {path[:200]}"
+    if f"{path}/".startswith("/v1/responses/"):
+        message += "; the Responses API is not supported, so use /v1/chat/completions"
+    return ApiError(status, message)
+
+
 def overloaded(cause: str) -> ApiError:
     return ApiError(429, f"{cause}; try again later", code="overloaded")
 

@@ -1,37 +1,27 @@
 """The fields that HTTP adds to `SamplingParams`, and how a request's body becomes prompts and parameters."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field, SkipValidation
 
+from logitsmith.contracts import Vocabulary
 from logitsmith.params import InvalidRequest, SamplingParams
-from logitsmith.params.bulk import JsonObject, field_keys, limit_unknown_keys
-from logitsmith.params.errors import from_validation_error, refusal
-from logitsmith.params.prediction import predicted_text
+from logitsmith.params.bulk import field_keys, limit_unknown_keys
+from logitsmith.params.errors import collecting, combined, faults_of, from_validation_error, refusal
 from logitsmith.params.sampling import with_valid
-from logitsmith.server.openai.unsupported import without_unsupported
+from logitsmith.server.openai.fields import Alias, Strict, alias_of
+from logitsmith.server.openai.other_clients import OtherClients, with_our_values
+from logitsmith.server.openai.response_format import ResponseFormat
+from logitsmith.server.openai.sampling_fields import ClientNames, SamplingFields
+from logitsmith.server.openai.unsupported import HARMLESS, UNSUPPORTED, without_unsupported
+
+__all__ = ["Alias", "Body", "CompletionRequest", "Strict", "alias_of"]
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
-
-# Another name for a parameter: the field that the client sent, the parameter that it sets, and the value.
-Alias = tuple[str, str, Any]
-
-
-class Strict(pydantic.BaseModel):
-    """As in `SamplingParams`, an unknown field is refused, and null stands for a field's default."""
-
-    model_config = pydantic.ConfigDict(strict=True, extra="forbid")
-
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            raise ValueError("must be an object")
-        known = field_keys(cls)
-        given = limit_unknown_keys(given, known)
-        return {name: value for name, value in given.items() if value is not None or name not in known}
+_DEFAULTS = SamplingParams()  # what a refused body has, while its prompt is checked
 
 
 class StreamOptions(Strict):
@@ -40,35 +30,7 @@ class StreamOptions(Strict):
     include_obfuscation: bool = Field(False, description="Has no effect.")
 
 
-class NamedSchema(Strict):
-    name: str = ""
-    description: str = ""
-    strict: bool = Field(True, description="Has no effect: a schema is always enforced.")
-    json_schema: JsonObject = Field({}, alias="schema")
-
-
-class ResponseFormat(Strict):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-    @pydantic.model_validator(mode="after")
-    def _schema_goes_with_its_type(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError('must have json_schema if, and only if, its type is "json_schema"')
-        return self
-
-    def language(self) -> dict[str, Any] | None:
-        if self.json_schema:
-            return {"json": self.json_schema.json_schema}
-        return {"json_object": True} if self.type == "json_object" else None
-
-
-def alias_of(name: str) -> Any:
-    """Another name for a parameter. `SamplingParams` checks the value, and the OpenAPI document takes its schema."""
-    return Field(None, description=f"Another name for `{name}`.", json_schema_extra={"x-alias-of": name})
-
-
-class Body(Strict):
+class Body(OtherClients):
     """What both routes take, besides every field of `SamplingParams`."""
 
     default_max_tokens: ClassVar[int | None] = None
@@ -92,26 +54,43 @@ class Body(Strict):
     guided_grammar: Any = alias_of("structured_outputs.grammar")
 
     _params: SamplingParams
-    _client_names: dict[str, str]  # for each parameter that was set through an alias, that alias
+    _client_names: ClientNames
+
+    @pydantic.field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _keeps_a_token(cls, count: int) -> int:
+        if count == 0:
+            raise ValueError("must be at least 1, or -1")
+        return count
 
     @classmethod
-    def parse(cls, body: dict[str, Any]) -> Self:
-        """Raises `InvalidRequest`. Whatever this class does not declare is left to `SamplingParams`."""
-        sampling = without_unsupported(body)
-        try:
-            parsed = cls.model_validate({name: sampling.pop(name) for name in cls.model_fields if name in sampling})
-        except pydantic.ValidationError as error:
-            raise from_validation_error(error) from None
-        parsed.set_params(sampling)
-        return parsed
+    def parse(cls, body: dict[str, Any], vocabulary: Vocabulary | None = None) -> Self:
+        """Raises one `InvalidRequest` for all faults. Whatever this class does not declare is left to `SamplingParams`.
 
-    def set_params(self, fields: dict[str, Any]) -> None:
+        Only `ban_eos_token` and a text in `logit_bias` need the vocabulary, and are refused without it.
+        """
+        # A call with a million keywords would hold the GIL for a second.
+        given = limit_unknown_keys(body, {*field_keys(cls), *field_keys(SamplingParams), *HARMLESS, *UNSUPPORTED})
+        fields, faults = with_our_values(given), list[InvalidRequest]()
+        parsed = cls._validated({name: fields.pop(name) for name in field_keys(cls) if name in fields}, faults)
+        parsed.set_params(without_unsupported(fields, faults), vocabulary, faults)
+        if not faults:
+            return parsed
+        if all(body.get(name) is not None for name in cls._required()):
+            with collecting(faults):
+                parsed.prompts()
+        raise combined(_in_order(faults, list(given)))
+
+    def set_params(self, given: dict[str, Any], vocabulary: Vocabulary | None, faults: list[InvalidRequest]) -> None:
         """Make `params` of the body's sampling fields, and of this class's other names for them."""
-        self._client_names = {}
-        try:
-            self._params = self._sampling_params(fields)
-        except InvalidRequest as error:
-            raise InvalidRequest(*self.reworded(str(error), error.field)) from None
+        self._client_names, self._params = ClientNames(), _DEFAULTS
+        fields = SamplingFields(given, self._client_names)
+        self._merge_aliases(fields, faults)
+        self._add_bans(fields, vocabulary, faults)
+        with collecting(faults):
+            self._params = self._with_temperature_and_order(fields.params(), faults)
+            self._set_lengths(has_max_tokens="max_tokens" in given)
+            self._check_best_of()
 
     @property
     def params(self) -> SamplingParams:
@@ -127,14 +106,24 @@ class Body(Strict):
 
     def reworded(self, message: str, field: str | None) -> tuple[str, str | None]:
         """A refusal of a parameter, under the name that the client gave it."""
-        if field not in self._client_names:
-            return message, field
-        assert field is not None
-        name = self._client_names[field]
-        rest = message.removeprefix(field)
-        # The path into `structured_outputs` means nothing under its other names.
-        same_path = rest.startswith(":") or (field == "extra_args" and rest.startswith((".", "[")))
-        return (name + rest if same_path else f"{name}: {message}"), name
+        return self._client_names.reworded(message, field)
+
+    @classmethod
+    def _validated(cls, own: dict[str, Any], faults: list[InvalidRequest]) -> Self:
+        """After a fault, a body of the sound fields alone. It serves only to find the other faults."""
+        try:
+            return cls.model_validate(own)
+        except pydantic.ValidationError as error:
+            faults += faults_of(from_validation_error(error))
+        at_fault = {fault.field for fault in faults}
+        required: dict[str, Any] = {name: own.get(name) or [] for name in cls._required()}
+        with suppress(pydantic.ValidationError):
+            return cls.model_validate({name: own[name] for name in own.keys() - at_fault} | required)
+        return cls.model_construct(None, **required)
+
+    @classmethod
+    def _required(cls) -> list[str]:
+        return [name for name, field in cls.model_fields.items() if field.is_required()]
 
     def _aliases(self) -> Iterator[Alias]:
         if self.response_format:
@@ -144,31 +133,30 @@ class Body(Strict):
                 parameter, _, key = str(extra["x-alias-of"]).partition(".")
                 yield name, parameter, {key: value} if key else value
 
-    def _sampling_params(self, fields: dict[str, Any]) -> SamplingParams:
-        for alias in self._aliases():
-            self._merge(fields, *alias)
-        if fields.get("thinking_token_budget") == -1:  # vLLM's "no limit"
-            del fields["thinking_token_budget"]
-        # Clients may send a prediction of any shape, since it cannot change the answer. Only its text is of use.
-        fields["prediction"] = predicted_text(fields.get("prediction"))
-        # A call with a million keywords would hold the GIL for a second.
-        params = SamplingParams(**limit_unknown_keys(fields, field_keys(SamplingParams)))
-        if self.best_of > params.n:
+    def _merge_aliases(self, fields: SamplingFields, faults: list[InvalidRequest]) -> None:
+        with collecting(faults):
+            for name, parameter, value in self._aliases():
+                if rival := fields.merge(name, parameter, value):
+                    allowed = f"must not be given beside a different {rival}"
+                    faults.append(refusal(name, getattr(self, name, value), allowed))
+
+    def _check_best_of(self) -> None:
+        if self.best_of > self._params.n:
             allowed = 'more than n is not supported here; use search, with the method "best_of"'
             raise refusal("best_of", self.best_of, allowed)
-        if self.truncate_prompt_tokens == 0:
-            raise refusal("truncate_prompt_tokens", 0, "must be at least 1, or -1")
-        if self.default_max_tokens and "max_tokens" not in fields and params.max_tokens is None:
-            return with_valid(params, max_tokens=max(self.default_max_tokens, params.min_tokens))
-        return params
 
-    def _merge(self, fields: dict[str, Any], name: str, parameter: str, value: Any) -> None:
-        if value is None:
-            return
-        if fields.get(parameter) not in (None, value):
-            other = self._client_names.get(parameter, parameter)
-            raise refusal(name, getattr(self, name), f"must not be given beside a different {other}")
-        fields[parameter], self._client_names[parameter] = value, name
+    def _set_lengths(self, *, has_max_tokens: bool) -> None:
+        if self.default_max_tokens and not has_max_tokens and self._params.max_tokens is None:
+            self._params = with_valid(self._params, max_tokens=max(self.default_max_tokens, self._params.min_tokens))
+        if self.truncation_length and self.truncate_prompt_tokens is None:
+            if (room := self.truncation_length - (self._params.max_tokens or 0)) < 1:
+                raise refusal("truncation_length", self.truncation_length, "must be more than max_tokens")
+            self.truncate_prompt_tokens = room
+
+
+def _in_order(faults: list[InvalidRequest], names: list[str]) -> list[InvalidRequest]:
+    """In the order of the body's fields. A field that is missing comes last."""
+    return sorted(faults, key=lambda fault: names.index(fault.field) if fault.field in names else len(names))
 
 
 TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
@@ -176,13 +164,20 @@ Text = Annotated[str, Field(min_length=1)]
 
 
 class CompletionRequest(Body):
-    default_max_tokens = COMPLETION_TOKENS
+    default_max_tokens: ClassVar[int | None] = COMPLETION_TOKENS
 
     prompt: SkipValidation[Text | TokenIds | Annotated[list[Text | TokenIds], Field(min_length=1)]] = Field(
         description="Text or token ids, or a list of either."
     )
     echo: bool = Field(False, description="Put the prompt before the completion, with its logprobs if asked for.")
     add_special_tokens: bool = Field(True, description="Let the tokenizer add its own tokens, such as BOS.")
+    add_bos_token: bool = Field(True, description="text-generation-webui's name for `add_special_tokens`.")
+
+    @pydantic.model_validator(mode="after")
+    def _either_name_turns_special_tokens_off(self) -> Self:
+        if not self.add_bos_token:
+            self.add_special_tokens = False
+        return self
 
     def prompts(self) -> list[Any]:
         """The engine checks each prompt, but it also takes objects, which this route must refuse."""

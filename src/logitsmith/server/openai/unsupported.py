@@ -1,8 +1,10 @@
-"""Fields of OpenAI's and vLLM's protocols that mean nothing here. None that would change the answer is ignored."""
+"""Fields of other servers' protocols that mean nothing here. None that would change the answer is ignored."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from logitsmith.params import InvalidRequest, StructuredOutputs
+from logitsmith.params.bulk import field_keys, limit_unknown_keys
 from logitsmith.params.errors import refusal
 
 HARMLESS = frozenset(
@@ -11,20 +13,27 @@ HARMLESS = frozenset(
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
         *("priority", "request_id", "session_id", "stream_interval", "include_reasoning"),
         *("guided_decoding_backend", "spaces_between_special_tokens"),
+        # Speed, caching and progress, in llama.cpp and text-generation-webui; SillyTavern's address of the server.
+        *("cache_prompt", "id_slot", "n_cache_reuse", "timings_per_token", "return_progress", "backend_sampling"),
+        *("max_tokens_second", "prompt_lookup_num_tokens", "static_cache", "speculative_ngram", "api_server"),
+        *("smoothing_curve", "negative_prompt"),  # they act only with smoothing_factor and guidance_scale
+        # How Ollama loads a model, and what it or llama.cpp keeps of a context that overflows, as ours never does.
+        *("keep_alive", "num_ctx", "num_batch", "num_gpu", "num_thread", "use_mmap", "use_mlock"),
+        *("num_keep", "n_keep", "n_discard"),
     }
 )
 
 # What each field asks for, and the values besides null with which it asks for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ("tool calling", []),
-    "tool_choice": ("tool calling", "none", "auto"),
-    "functions": ("tool calling", []),
-    "function_call": ("tool calling", "none", "auto"),
+    "tools": ("tool calling outside a chat", []),
+    "tool_choice": ("tool calling outside a chat", "none", "auto"),
+    "functions": ("this way to call tools (see tools)", []),
+    "function_call": ("this way to call tools (see tool_choice)", "none", "auto"),
     "modalities": ("output other than text", ["text"]),
     "audio": ("audio",),
     "web_search_options": ("web search",),
     "moderation": ("moderation",),
-    "reasoning_effort": ("a reasoning effort (see thinking_token_budget)",),
+    "reasoning_effort": ("a reasoning effort (see thinking_token_budget)", "none"),
     "verbosity": ("a verbosity", "medium"),
     "suffix": ("insertion before a suffix", ""),
     "use_beam_search": ('this way to ask for beams (see search, with the method "beam")', False),
@@ -39,6 +48,34 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "structural_tag": ("a structural tag",),
     "kv_transfer_params": ("cache transfer",),
     "mm_processor_kwargs": ("input other than text", {}),
+    # llama.cpp, text-generation-webui, KoboldCpp, Ollama and SillyTavern.
+    "tfs": ("tail-free sampling", 1),
+    "tfs_z": ("tail-free sampling", 1),
+    "top_a": ("top-a sampling (see min_p)", 0),
+    "min_keep": ("keeping more than one token through truncation", 0, 1),
+    "smoothing_factor": ("quadratic sampling", 0),
+    "skew": ("skew sampling", 0),
+    "penalty_alpha": ("contrastive search", 0),
+    "guidance_scale": ("classifier-free guidance", 1),
+    "encoder_repetition_penalty": ("a penalty on tokens that the prompt lacks", 1),
+    "rep_pen_slope": ("a repetition penalty that fades", 1),
+    "repetition_decay": ("a repetition penalty that fades", 0),
+    "num_beams": ('this way to ask for beams (see search, with the method "beam")', 1),
+    "min_length": ("a least length that counts the prompt (see min_tokens)", 0),
+    "auto_max_new_tokens": ("this way to fill the context (use a max_tokens of -1)", False),
+    "add_bos_token": ("a chat without its template's special tokens", True),
+    "trim_stop": ("this way to keep a stop string (see include_stop_str_in_output)", True),
+    "grammar_lazy": ("a grammar that waits for a trigger", False),
+    "grammar_retain_state": ("a grammar that goes on from the last request", False),
+    "post_sampling_probs": ("this way to ask for final probabilities (see logprobs_mode)", False),
+    "return_tokens": ("this way to ask for token ids (see return_token_ids)", False),
+    "reasoning_format": ("this way to split off thinking (see separate_reasoning)", "none", "auto"),
+    "think": ("this way to turn thinking on or off (see chat_template_kwargs)",),
+    "enable_thinking": ("this way to turn thinking on or off (see chat_template_kwargs)",),
+    "format": ("this way to ask for JSON (see response_format)", ""),
+    "n_indent": ("a least indentation", 0),
+    "t_max_predict_ms": ("a time limit", 0, -1),
+    "lora": ("an adapter", []),
 }
 
 # The same for the keys of vLLM's `structured_outputs`, which a client that serialises its dataclass always sends.
@@ -51,16 +88,20 @@ _UNSUPPORTED_IN_STRUCTURED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def without_unsupported(body: Mapping[str, Any]) -> dict[str, Any]:
-    """The rest of a request's fields. Refuses one that asks for what the server lacks."""
-    rest = {name: value for name, value in _supported(body, UNSUPPORTED).items() if name not in HARMLESS}
+def without_unsupported(body: Mapping[str, Any], faults: list[InvalidRequest]) -> dict[str, Any]:
+    """The rest of a request's fields. Each that asks for what the server lacks is added to `faults`."""
+    faults += _refusals(body, UNSUPPORTED)
+    rest = {name: value for name, value in body.items() if name not in UNSUPPORTED and name not in HARMLESS}
     if isinstance(structured := rest.get("structured_outputs"), dict):
-        rest["structured_outputs"] = _supported(structured, _UNSUPPORTED_IN_STRUCTURED, "structured_outputs.")
+        faults += _refusals(structured, _UNSUPPORTED_IN_STRUCTURED, "structured_outputs.")
+        limited = limit_unknown_keys(structured, {*field_keys(StructuredOutputs), *_UNSUPPORTED_IN_STRUCTURED})
+        rest["structured_outputs"] = {key: limited[key] for key in limited if key not in _UNSUPPORTED_IN_STRUCTURED}
     return rest
 
 
-def _supported(fields: Mapping[str, Any], unsupported: dict[str, tuple[Any, ...]], path: str = "") -> dict[str, Any]:
-    for name, (feature, *neutral) in unsupported.items():
-        if fields.get(name) not in (None, *neutral):
-            raise refusal(path + name, fields[name], f"{feature} is not supported")
-    return {name: value for name, value in fields.items() if name not in unsupported}
+def _refusals(fields: Mapping[str, Any], table: dict[str, tuple[Any, ...]], path: str = "") -> list[InvalidRequest]:
+    return [
+        refusal(path + name, fields[name], f"{feature} is not supported")
+        for name, (feature, *neutral) in table.items()
+        if fields.get(name) not in (None, *neutral)
+    ]

@@ -6,9 +6,10 @@ import re
 from logitsmith.cli.serve import command
 from logitsmith.server.openai.chat_request import ChatRequest
 from logitsmith.server.openai.protocol import CompletionRequest
+from logitsmith.server.openai.unsupported import HARMLESS, UNSUPPORTED
 from tests import manual
 
-PAGE = "docs/server.md"
+PAGE, CLIENTS = "docs/server.md", "docs/clients.md"
 
 
 def test_the_examples_run(real_server, capsys):
@@ -24,4 +25,8 @@ def test_every_field_flag_and_metric_is_described(server):
     metrics = re.findall(r"# TYPE logitsmith_(\w+)(?<!_created) ", server.http.get("/metrics").text)
     names = {*flags, *metrics, *CompletionRequest.model_fields, *ChatRequest.model_fields}
     assert len(metrics) > 5
-    assert names - set(re.findall(r"`([\w-]+)`", manual.page(PAGE))) == set()
+    assert names - set(re.findall(r"`([\w-]+)`", manual.page(PAGE) + manual.page(CLIENTS))) == set()
+
+
+def test_every_field_that_is_refused_or_has_no_effect_is_listed():
+    assert {*HARMLESS, *UNSUPPORTED} - set(re.findall(r"`(\w+)`", manual.page(PAGE) + manual.page(CLIENTS))) == set()

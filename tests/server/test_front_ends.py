@@ -73,3 +73,8 @@ def test_llama_cpps_route_has_content_and_no_default_length(server):
 def test_llama_cpps_route_needs_the_key(guarded_server):
     reply = guarded_server.http.post("/completion", json={"prompt": "a"}, headers={"Authorization": "Bearer no"})
     assert reply.status_code == 401
+
+
+def test_what_needs_the_vocabulary_reaches_the_sampler(server):
+    biases = {"logit_bias": [[EOS, 100], [END, 100], ["a", 50]], "ban_eos_token": True}
+    assert only(server.complete(max_tokens=3, **biases))["text"] == "aaa"

@@ -89,7 +89,7 @@ class Handler:
     def _parse(self, data: bytearray, body_type: type[Body], reply_type: Callable[..., Reply]) -> Reply:
         fields = transport.parse_object(data)
         _check_bias_count(fields.get("logit_bias"), self._service.vocabulary.size)
-        self._body = body = body_type.parse(fields)
+        self._body = body = body_type.parse(fields, self._service.vocabulary)
         self._service.check_model(body.model)
         return reply_type(body, self._service.model, self._service.vocabulary)
 

@@ -227,3 +227,21 @@ def test_a_processors_randomness_takes_any_kind_of_integer():
 
     sampler = sampler_of(3, {"a": GREEDY.replace(processors={"chance": {}})}, processors=[Chance])
     assert 0 <= sampler.step(ROWS[:1], ["a"]).detail(0).notes["chance"] < 1
+
+
+@BACKENDS
+@pytest.mark.parametrize(
+    "logits",
+    [
+        *(ROWS.numpy().astype(dtype) for dtype in ("float16", "float32", "float64", ">f4")),
+        ROWS.flip(1).numpy()[:, ::-1],
+        np.frombuffer(ROWS.numpy().tobytes(), np.float32).reshape(2, 3),  # which cannot be written to
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_numpy_logits_are_taken(backend, logits):
+    sampler = sampler_of(3, {"a": GREEDY, "b": GREEDY}, backend=backend)
+    assert sampler.step(logits, ["a", "b"]).token_ids.tolist() == [1, 2]
+    assert sampler.verify(logits, ["a", "b"], {}).token_ids == [[1], [2]]
+    assert torch.equal(sampler.process(logits, ["a", "b"]).logits, ROWS)
+    assert sampler.score(logits, [1, 2])[0].logprob == pytest.approx(ROWS.log_softmax(1)[0, 1].item())

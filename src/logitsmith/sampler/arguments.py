@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from logitsmith.kernels.backend import DTYPES
 from logitsmith.params.errors import refusal
+
+Logits = torch.Tensor | NDArray[np.floating[Any]]
 
 _SHORT = 4096
 
@@ -46,11 +49,15 @@ def token_list(given: Any, vocab_size: int, name: str = "token_ids") -> list[int
     return token_array(given if isinstance(given, Sized) else [given], vocab_size, name).tolist()
 
 
-def checked_logits(logits: torch.Tensor, shape: tuple[int, int], device_type: str) -> torch.Tensor:
+def checked_logits(logits: Logits, shape: tuple[int, int], device_type: str) -> torch.Tensor:
     """The logits in a form that the kernels can read by address, or an error that says why they cannot."""
+    if isinstance(logits, np.ndarray) and logits.dtype.kind == "f":
+        logits = _as_tensor(logits)
     if not isinstance(logits, torch.Tensor) or logits.dtype not in DTYPES or logits.layout != torch.strided:
         got = f"{logits.dtype} ({logits.layout})" if isinstance(logits, torch.Tensor) else type(logits).__name__
-        raise TypeError(f"logits must be a dense float32, bfloat16 or float16 tensor, got {got}")
+        raise TypeError(
+            f"logits must be a dense float32, bfloat16 or float16 tensor, or a NumPy array of floats, got {got}"
+        )
     if logits.shape != shape:
         raise ValueError(f"logits must have the shape {shape}, got {tuple(logits.shape)}")
     if not (logits.is_cpu if device_type == "cpu" else logits.device.type == device_type):
@@ -60,6 +67,12 @@ def checked_logits(logits: torch.Tensor, shape: tuple[int, int], device_type: st
         raise TypeError(f"logits must have memory of their own, got {got}")
     logits = logits.resolve_neg() if logits.is_neg() else logits
     return logits.detach() if logits.requires_grad else logits
+
+
+def _as_tensor(logits: NDArray[np.floating[Any]]) -> torch.Tensor:
+    """Without a copy where torch allows that. NumPy's default, float64, is rounded to the kernels' float32."""
+    dtype = np.float16 if logits.dtype == np.float16 else np.float32
+    return torch.from_numpy(np.require(logits, dtype, ["C_CONTIGUOUS", "ALIGNED", "WRITEABLE"]))
 
 
 def _has_memory(logits: torch.Tensor) -> bool:

@@ -26,7 +26,7 @@ from logitsmith.params import SamplingParams
 from logitsmith.params.errors import brief
 from logitsmith.registry.registry import Registry
 from logitsmith.sampler.admission.admission import Admission
-from logitsmith.sampler.arguments import checked_logits, token_array, token_list
+from logitsmith.sampler.arguments import Logits, checked_logits, token_array, token_list
 from logitsmith.sampler.forced import forced_tokens
 from logitsmith.sampler.observations import SavedObservations
 from logitsmith.sampler.observers.telemetry import TelemetryObserver
@@ -184,7 +184,7 @@ class Sampler:
         return self.telemetry is None or self.telemetry.logs.flush()
 
     def step(
-        self, logits: torch.Tensor, request_ids: Iterable[Hashable], *, commit: bool = True, drafts: DraftIds = None
+        self, logits: Logits, request_ids: Iterable[Hashable], *, commit: bool = True, drafts: DraftIds = None
     ) -> Step:
         """Draw a token for each row of [rows, vocab] `logits`, and commit it unless told not to.
 
@@ -195,7 +195,7 @@ class Sampler:
 
     def verify(
         self,
-        logits: torch.Tensor,
+        logits: Logits,
         request_ids: Iterable[Hashable],
         drafts: DraftIds,
         draft_probs: torch.Tensor | None = None,
@@ -231,7 +231,7 @@ class Sampler:
         return forced_tokens(sequences)
 
     def process(
-        self, logits: torch.Tensor, request_ids: Iterable[Hashable], drafts: DraftIds = None, *, final: bool = False
+        self, logits: Logits, request_ids: Iterable[Hashable], drafts: DraftIds = None, *, final: bool = False
     ) -> Processed:
         """For a host that draws the token: the logits after the processors and before the temperature.
 
@@ -242,12 +242,12 @@ class Sampler:
         return self._pipeline.process(*self._checked(logits, request_ids, drafts), stage)
 
     def probabilities(
-        self, logits: torch.Tensor, request_ids: Iterable[Hashable], *, drafts: DraftIds = None
+        self, logits: Logits, request_ids: Iterable[Hashable], *, drafts: DraftIds = None
     ) -> torch.Tensor:
         """Exactly what `step` would draw from, as float32 [rows, vocab]. A row that would fail is all zeros."""
         return self._pipeline.export(*self._checked(logits, request_ids, drafts), Stage.FINAL).logits
 
-    def log_logits(self, logits: torch.Tensor, request_ids: Iterable[Hashable]) -> None:
+    def log_logits(self, logits: Logits, request_ids: Iterable[Hashable]) -> None:
         """Write each logged row's telemetry now, for a host that draws the token and may never say which it was."""
         logits, sequences, _ = self._checked(logits, request_ids, None)
         if rows := [row for row, sequence in enumerate(sequences) if sequence.plan.log_target]:
@@ -309,10 +309,10 @@ class Sampler:
         if seed is not None and not sequence.error:
             sequence.reseed(seed)
 
-    def score(self, logits: torch.Tensor, token_ids: abc.Sequence[int], *, logprobs: int = 0) -> list[TokenDetail]:
+    def score(self, logits: Logits, token_ids: abc.Sequence[int], *, logprobs: int = 0) -> list[TokenDetail]:
         """The raw logprob and rank of a given token in each row, with the `logprobs` likeliest."""
         tokens = token_array(token_ids, self.vocabulary.size, "token_ids")
-        checked_logits(logits, (len(tokens), self.vocabulary.size), self._device_type)
+        logits = checked_logits(logits, (len(tokens), self.vocabulary.size), self._device_type)
         scores = scoring.score(logits, np.array(tokens, np.int32), SamplingParams(logprobs=logprobs).logprobs or 0)
         return [TokenDetail(token, logprob, rank, packed_top(ids, top)) for token, logprob, rank, ids, top in scores]
 
@@ -367,7 +367,7 @@ class Sampler:
         return sequences
 
     def _checked(
-        self, logits: torch.Tensor, request_ids: Iterable[Hashable], draft_ids: DraftIds
+        self, logits: Logits, request_ids: Iterable[Hashable], draft_ids: DraftIds
     ) -> tuple[torch.Tensor, list[Sequence], Drafts]:
         """The arguments of a step in the pipeline's terms, or an error before anything has changed."""
         sequences, size, drafts = self._find(request_ids), self.vocabulary.size, {}

@@ -4,16 +4,19 @@ BIN := $(VENV)/bin
 # The tests start many processes, which need their bytecode kept and must not spin while another wants the core.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q --numprocesses 2
 
-.PHONY: demo test test-builds valkey lint bench
+.PHONY: demo test test-builds test-clients valkey lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed valkey
-	$(PYTEST) --dist loadgroup -m "not builds"
+	$(PYTEST) --dist loadgroup -m "not builds and not clients"
 
 test-builds: $(VENV)/installed
 	$(PYTEST) --dist loadfile -m builds
+
+test-clients: $(VENV)/installed
+	$(BIN)/python -m pytest -q -m clients tests/clients
 
 # The telemetry tests start a server from PATH, or else this one. With neither they skip, and say why.
 valkey:

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from logitsmith import Sampler, SamplingParams
 from logitsmith.chat import Turn
+from logitsmith.chat.tags import tags_of
 from logitsmith.engine.generation import Generation
 from logitsmith.engine.results import Request, add_delta, empty_result
 from logitsmith.text.prompts import PromptEncoder
@@ -70,7 +71,7 @@ class Chat:
     def random(self, seed, liked="", **keys):
         """The choice of a model that draws anything, and prefers the tags and the characters in `liked`."""
         row = torch.zeros(1, self.vocabulary.size)
-        row[0, [*self.vocabulary.encode(liked), *self.tokenizer.added_tokens_decoder]] = 3
+        row[0, [*self.vocabulary.encode(liked), *tags_of(self.vocabulary).ids.values()]] = 3
         keys["params"] = {"seed": seed, "max_tokens": 400} | keys.get("params", {})
         return self._run(self.request(**keys), lambda position: row.clone(), None)
 

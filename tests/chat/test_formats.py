@@ -6,7 +6,8 @@ import jsonschema
 import pytest
 
 from tests.chat.formats import BOTH, FAMILIES, GET, HERMES, TOOLS, Family, template
-from tests.chat.harness import calls_of, tool
+from tests.chat.harness import QUESTION, Chat, calls_of, tool
+from tests.tokenizer_kinds import tokenizer_of
 
 each_family = pytest.mark.parametrize("name", FAMILIES)
 
@@ -138,3 +139,15 @@ def test_a_schema_that_a_format_cannot_hold_gets_the_described_format(chats):
 )
 def test_a_template_that_cannot_be_followed_gets_the_described_format(unfollowed):
     assert "You have these tools" in Family(unfollowed, "").chat().prompt(tools=TOOLS)
+
+
+@pytest.mark.parametrize("kind", ["tekken in transformers", "mistral's sentencepiece"])
+def test_mistrals_tokenizers_call_in_their_format_and_take_the_call_back(kind):
+    chat, keys = Chat(tokenizer_of(kind)), {"tools": TOOLS[1:2]}
+    choice = chat.random(0, '"}]', tool_choice="required", parallel_tool_calls=False, **keys)
+    assert calls_of(choice) == BOTH[1:]
+    assert chat.vocabulary.decode(choice.token_ids).lstrip().startswith("[TOOL_CALLS]")
+    result = {"role": "tool", "tool_call_id": choice.tool_calls[0]["id"], "content": "rain"}
+    assert "[TOOL_RESULTS]" in chat.prompt(
+        [*QUESTION, {"role": "assistant", "tool_calls": choice.tool_calls}, result], **keys
+    )

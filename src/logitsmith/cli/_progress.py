@@ -5,9 +5,10 @@ from typing import Self
 
 from rich.console import Console, Group
 from rich.live import Live
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import MofNCompleteColumn, Progress
 
 from logitsmith.engine import Request
+from logitsmith.engine.progress import labelled_bar, search_status
 
 
 class Bars:
@@ -15,9 +16,7 @@ class Bars:
 
     def __init__(self, *, shown: bool, requests: int = 0, done: int = 0) -> None:
         self._shown = shown
-        # A search may end at any length, so no share or time is given for it.
-        search = TextColumn("Searching"), BarColumn(20), TextColumn("{task.description}")
-        self._searches = Progress(*search, console=Console(stderr=True))
+        self._searches = labelled_bar("Searching", Console(stderr=True))
         self._requests = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=self._searches.console)
         self._search_task = self._searches.add_task("", visible=False)
         self._request_task = self._requests.add_task("Requests", total=requests, completed=done, visible=requests > 0)
@@ -37,11 +36,5 @@ class Bars:
         self._requests.update(self._request_task, completed=done)
 
     def show_searches(self, requests: Iterable[Request]) -> None:
-        """Of several searches, the mean length is shown, and all their tokens."""
         searches = [request for request in requests if request.params.search] if self._shown else []
-        count = max(len(searches), 1)
-        length = sum(request.progress.search_length for request in searches) // count
-        most = sum(request.max_tokens for request in searches) // count
-        tokens = sum(request.progress.search_tokens for request in searches)
-        text = f"length {length:,} of {most:,}, {tokens:,} tokens generated"
-        self._searches.update(self._search_task, description=text, completed=length, total=most, visible=bool(searches))
+        self._searches.update(self._search_task, visible=bool(searches), **search_status(searches))

@@ -20,10 +20,10 @@ def generate(model, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
-    def run(*args, model=model):
+    def run(*args, model=model, max_tokens="4"):
         capsys.readouterr()
         with pytest.raises(SystemExit) as ended:
-            main(["generate", model, "--max-tokens", "4", *args])
+            main(["generate", model, *(["--max-tokens", max_tokens] if max_tokens else []), *args])
         out, err = capsys.readouterr()
         return ended.value.code, out, [line for line in err.splitlines() if "compiling" not in line.lower()]
 
@@ -32,9 +32,9 @@ def generate(model, capsys, tmp_path, monkeypatch):
 
 @pytest.fixture
 def run_file(generate):
-    def run(lines, *args):
+    def run(lines, *args, **options):
         Path("in.jsonl").write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
-        status, _, err = generate("--input", "in.jsonl", "--output", "out.jsonl", *args)
+        status, _, err = generate("--input", "in.jsonl", "--output", "out.jsonl", *args, **options)
         return status, err
 
     return run

@@ -130,6 +130,7 @@ def test_a_line_written_in_pieces_is_the_same_line(size):
         (["--prompt", "a", "--backend", "abacus"], "backend"),
         (["--prompt", "a", "--processor", "nowhere:Nothing"], "nowhere"),
         (["--prompt", "a", "--output", "out"], "--output goes with --input"),
+        (["--prompt", "a", "--keep", "label"], "--keep go with --input"),
         (["--input", "absent\x1b.jsonl"], "absent\\x1b.jsonl: No such file"),
     ],
 )
@@ -153,7 +154,7 @@ def test_a_failure_part_way_keeps_the_text_and_sets_the_status(generate, mode):
 
 
 def test_the_manuals_request_file_runs(run_file):
-    assert run_file(manual.blocks("docs/command-line.md", "json")[0].encode()) == (0, ["3 of 3 requests done"])
+    assert run_file(manual.blocks("docs/request-files.md", "json")[0].encode()) == (0, ["3 of 3 requests done"])
     assert {(result["line"], result["id"]) for result in results()} == {(1, "story"), (2, "quiz"), (3, None)}
 
 
@@ -199,7 +200,9 @@ def test_a_rerun_mends_a_half_written_last_line(run_file, kept):
     assert Path("out.jsonl").read_bytes() == whole
 
 
-@pytest.mark.parametrize(("content", "problem"), [(b"\n", "no requests"), (b'[\n{"prompt": "a"}\n]', "JSON array")])
+@pytest.mark.parametrize(
+    ("content", "problem"), [(b"\n", "no requests"), (b"[]", "no requests"), (b"PK\3\4\0", "not text")]
+)
 def test_a_file_that_is_wrong_as_a_whole_gets_one_line(run_file, content, problem):
     status, (line,) = run_file(content)
     assert (status, problem in line) == (1, True)

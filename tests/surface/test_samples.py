@@ -78,3 +78,16 @@ def test_a_rerun_recognises_them_after_a_release_has_added_a_parameter(samples, 
     for module in (generate, _request_file):
         monkeypatch.setattr(module, "SamplingParams", Later)
     assert summary(capsys) == "5 of 5 requests done (5 in an earlier run)"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["--input", "batch-requests.jsonl", "--output", "batch-results.jsonl"],
+        ["--input", "table.csv", "--output", "table-results.jsonl", "--keep", "answer"],
+    ],
+)
+def test_a_rerun_recognises_the_results_of_a_batch_and_of_a_table(samples, capsys, files):
+    with pytest.raises(SystemExit, match="0"):
+        main(["generate", "model", "--max-tokens", "3", *files])
+    assert capsys.readouterr().err.splitlines()[-1] == "2 of 2 requests done (2 in an earlier run)"

@@ -20,6 +20,7 @@ from logitsmith.telemetry.records import finite_or_none, stats_json
 
 _OPENING = '{"line": '
 _STDOUT = 1
+_ONLY_IF_SET = ("telemetry_lost",)  # fields of `Choice` that are left out while they are None or an empty list
 
 
 def result_json(result: Result, params: SamplingParams) -> dict[str, Any]:
@@ -102,15 +103,17 @@ def _entry(line: str) -> tuple[str, bool] | None:
     try:
         # Joined files keep their byte order marks. No number is needed, and each id of a mask would be an object.
         record = json.loads(line.removeprefix("\ufeff"), parse_int=len)
-        return str(record["key"]), not any(choice["error"] for choice in record["choices"])
+        outcomes = [record] if "response" in record else record["choices"]  # OpenAI's batch format has one error
+        return str(record["key"]), not any(outcome["error"] for outcome in outcomes)
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
 
 
 def _choice(choice: Choice, params: SamplingParams) -> dict[str, Any]:
     record = {field.name: getattr(choice, field.name) for field in fields(choice) if field.name != "details"}
-    if choice.telemetry_lost is None:
-        del record["telemetry_lost"]
+    for name in _ONLY_IF_SET:
+        if record[name] in (None, []):
+            del record[name]
     if not params.search:
         del record["score"]
     if params.logprobs is not None:

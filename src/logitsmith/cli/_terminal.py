@@ -42,12 +42,12 @@ def report(message: str) -> None:
 
 
 def _json(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=lambda array: array.tolist())
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def _pieces(value: Any) -> Iterator[str]:
-    if isinstance(value, dict) and any(isinstance(item, Iterator) for item in value.values()):
+    if isinstance(value, dict) and _holds_iterator(value):
         for position, (name, item) in enumerate(value.items()):
             yield f"{', ' if position else '{'}{_json(name)}: "
             yield from _pieces(item)
@@ -60,3 +60,7 @@ def _pieces(value: Any) -> Iterator[str]:
         yield "]"
     else:
         yield _json(value)
+
+
+def _holds_iterator(value: Any) -> bool:
+    return isinstance(value, Iterator) or (isinstance(value, dict) and any(map(_holds_iterator, value.values())))

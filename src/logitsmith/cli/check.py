@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from logitsmith.cli._request_file import parse_option
+from logitsmith.cli._json_input import parse_option
 from logitsmith.cli._terminal import printable, report
 from logitsmith.params import SamplingParams
 

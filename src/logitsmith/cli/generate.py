@@ -11,8 +11,9 @@ import typer
 
 from logitsmith import defaults
 from logitsmith.cli import _options as options
+from logitsmith.cli._json_input import parse_option
 from logitsmith.cli._options import sampling
-from logitsmith.cli._request_file import parse_option, read_requests
+from logitsmith.cli._source import Format, Source, conversation
 from logitsmith.cli._terminal import report
 from logitsmith.params import InvalidRequest, SamplingParams
 
@@ -42,7 +43,14 @@ def command(
         bool, typer.Option("--explain", help="Colour the text by entropy, and show what each stage did to each token.")
     ] = False,
     source: Annotated[
-        Path | None, typer.Option("--input", help="A JSON Lines file of requests; `-` is standard input.")
+        Path | None, typer.Option("--input", help="A file of requests or prompts; `-` is standard input.")
+    ] = None,
+    input_format: Annotated[
+        Format | None, typer.Option(help="The format of `--input`; by default, by its extension, or else JSON Lines.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAMES", help="Columns or fields of `--input` to carry to the results, as `a,b`."),
     ] = None,
     output: Annotated[Path | None, typer.Option(help="Where the results of `--input` go; a rerun continues.")] = None,
     max_tokens: Annotated[int | None, sampling("max_tokens")] = None,
@@ -87,11 +95,13 @@ def command(
     telemetry_file: options.TelemetryFile = None,
     telemetry_deadline: options.TelemetryDeadline = defaults.TELEMETRY_DEADLINE,
 ) -> None:
-    """Stream completions to the terminal, or run a JSON Lines file of requests."""
+    """Stream completions to the terminal, or run a file of requests."""
     fields = _sampling_fields(params, context.params)
     checked = SamplingParams(**fields)
     chat = chat or system is not None
-    _check_mode(prompt, chat, source, output)
+    _check_mode(prompt, source, output)
+    if source is None and (input_format or keep):
+        raise ValueError("--input-format and --keep go with --input")
     if explain and (as_json or source is not None):
         raise ValueError("--explain goes with --prompt, and not with --json or --input")
     if explain and checked.search:
@@ -103,9 +113,10 @@ def command(
         settings |= {**sizes, "speculation": speculation, "prefix_cache": prefix_cache, "telemetry": telemetry}
         load = partial(options.load_engine, model, **settings)
         if source is not None:
-            succeeded = _run_file(source, output, fields, model, load, max_batch_size)
+            reading = Source(str(source), input_format, _names(keep or []), chat, system)
+            succeeded = _run_file(reading, output, fields, model, load, max_batch_size)
         else:
-            prompts = [_conversation(text, system) if chat else text for text in prompt or ()]
+            prompts = [conversation(text, system) if chat else text for text in prompt or ()]
             from logitsmith.cli._prompt_run import run_prompts
 
             succeeded = run_prompts(load(), prompts, checked, as_json=as_json, explain=explain)
@@ -121,15 +132,13 @@ def _sampling_fields(params: str, flags: dict[str, Any]) -> dict[str, Any]:
     return fields | {name: given[name] for name in SamplingParams.model_fields if name in given}
 
 
-def _check_mode(prompts: list[str] | None, chat: bool, source: Path | None, output: Path | None) -> None:
+def _check_mode(prompts: list[str] | None, source: Path | None, output: Path | None) -> None:
     if bool(prompts) == (source is not None):
         raise ValueError("give either --prompt TEXT or --input FILE")
     if prompts and not all(prompts):
         raise InvalidRequest("prompt: must not be empty", "prompt")
     if prompts and output:
         raise ValueError("--output goes with --input; to keep the results of --prompt, redirect --json to a file")
-    if source and chat:
-        raise ValueError("--chat and --system go with --prompt; in a file, give a request messages")
 
 
 def _check_files(**paths: Path | None) -> None:
@@ -139,21 +148,21 @@ def _check_files(**paths: Path | None) -> None:
             raise ValueError(f"{flag} and {other_flag} must be different files")
 
 
-def _conversation(text: str, system: str | None) -> dict[str, Any]:
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    return {"messages": [*opening, {"role": "user", "content": text}]}
+def _names(options: list[str]) -> list[str]:
+    return [name.strip() for option in options for name in option.split(",") if name.strip()]
 
 
 def _run_file(
-    source: Path, output: Path | None, fields: dict[str, Any], model: str, load: Callable[[], "Engine"], window: int
+    source: Source, output: Path | None, fields: dict[str, Any], model: str, load: Callable[[], "Engine"], window: int
 ) -> bool:
-    data = sys.stdin.buffer.read() if str(source) == "-" else source.read_bytes()
-    if not (lines := list(read_requests(data, fields, model))):
-        raise ValueError(f"{source}: holds no requests")
+    from logitsmith.cli._request_file import read_requests
+
+    data = sys.stdin.buffer.read() if source.name == "-" else Path(source.name).read_bytes()
+    lines = list(read_requests(data, fields, model, source))
     from logitsmith.cli._file_run import FileRun
     from logitsmith.cli._result_file import open_results
 
     if output is None or str(output) == "-":
-        return FileRun(lines, None).run(load, window)
+        return FileRun(lines, None, model).run(load, window)
     with open_results(output) as results:
-        return FileRun(lines, results).run(load, window)
+        return FileRun(lines, results, model).run(load, window)

@@ -1,0 +1,23 @@
+"""What the options of `generate` say about its input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Format = Literal["jsonl", "json", "csv", "tsv", "text"]
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A file of requests, and how it is to be read."""
+
+    name: str = "-"
+    format: Format | None = None
+    keep: Sequence[str] = ()
+    chat: bool = False
+    system: str | None = None
+
+
+def conversation(text: str, system: str | None) -> dict[str, Any]:
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    return {"messages": [*opening, {"role": "user", "content": text}]}

@@ -155,6 +155,11 @@ def test_kept_fields_are_data_unless_they_are_parameters():
         read("-", content, keep=["glod"])
 
 
+def test_a_kept_body_is_data_only_beside_a_prompt():
+    content = '{"body": {"prompt": "a"}}\n{"prompt": "a", "body": "b"}'
+    assert outcomes("-", content, keep=["body"]) == [{"body": {"prompt": "a"}}, {"prompt": "a"}]
+
+
 def test_rows_with_one_prompt_keep_their_own_keys_when_they_move():
     first, second = (read("a.csv", f"prompt,x\na,{one}\na,{two}", keep=["x"]) for one, two in ("12", "21"))
     assert [line.key for line in first] == [line.key for line in reversed(second)]

@@ -6,6 +6,9 @@ from pathlib import Path
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
+from logitsmith.cli import _bodies
+from logitsmith.server.openai.chat_request import ChatRequest
+from logitsmith.server.openai.protocol import CompletionRequest
 from logitsmith.telemetry import read_jsonl
 from tests import manual
 from tests.engine.tiny import make_tokenizer
@@ -30,6 +33,11 @@ def batch(custom_id, **body):
 
 def prompt_of(result):
     return make_tokenizer().decode(result["prompt_token_ids"])
+
+
+def test_a_lines_body_has_exactly_the_servers_fields():
+    for ours, servers in ((_bodies.Chat, ChatRequest), (_bodies.PlainCompletion, CompletionRequest)):
+        assert ours.model_json_schema()["properties"] == servers.model_json_schema()["properties"]
 
 
 def test_the_servers_names_mean_what_ours_do_and_override_the_command(run_file):
@@ -107,6 +115,7 @@ def test_refusals_use_the_lines_own_words(run_file):
         "guided_regex: ": {"prompt": "a", "guided_regex": "("},
         "output_ids: token ids must be": {"prompt": "a", "user": "u", "output_ids": [999]},
         "prompt: give either": {"prompt": "a", "messages": HI},
+        "prompt: token ids must be": {"prompt": [["a", "b"]]},
         "gold: unknown field": {"prompt": "a", "gold": 1},
     }
     status, err = run_file(dumped(*bad.values()))

@@ -10,11 +10,6 @@ from logitsmith.server.openai.errors import ApiError
 _ROUTES: dict[str, type[LineBody]] = {"/chat/completions": Chat, "/completions": Completion}
 
 
-def is_batch_line(line: RequestLine) -> bool:
-    cells = line.cells()
-    return "body" in cells and "prompt" not in cells and "messages" not in cells
-
-
 def batch_body(line: RequestLine) -> LineBody:
     cells = line.cells()
     body, method, url = cells.pop("body"), cells.pop("method", "POST"), cells.pop("url", None)

@@ -10,6 +10,7 @@ from logitsmith.server.openai.chat_request import ChatRequest
 from logitsmith.server.openai.protocol import Body, CompletionRequest
 
 NAMES = ("id", "custom_id")  # by which a user knows a line
+ENVELOPE = ("method", "url", "body")  # of a line in OpenAI's batch format
 _STREAMING = ("stream", "stream_options")  # a result is always written whole
 
 
@@ -50,6 +51,10 @@ def parse_body(kind: type[LineBody], fields: Mapping[str, Any], defaults: Mappin
 def with_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """A null that no default replaces stays, since it is part of the key that earlier results were stored under."""
     return {**fields, **{name: value for name, value in defaults.items() if fields.get(name) is None}}
+
+
+def is_batch_line(fields: Mapping[str, Any]) -> bool:
+    return fields.get("body") is not None and fields.get("prompt") is None and fields.get("messages") is None
 
 
 def is_request_field(name: str) -> bool:

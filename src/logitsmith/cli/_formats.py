@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any
 
-from logitsmith.cli._bodies import is_request_field
+from logitsmith.cli._bodies import ENVELOPE, is_batch_line, is_request_field
 from logitsmith.cli._json_input import as_object, parse_json
 from logitsmith.cli._rows import BadLine, Place, Row, check_encoding
 from logitsmith.cli._source import Format, Source
@@ -108,11 +108,11 @@ def _row(place: Place, read: Callable[[], dict[str, Any]], keep: Sequence[str]) 
         fields = read()
     except InvalidRequest as error:
         return BadLine(place, str(error))
-    known = fields["body"] | fields if isinstance(fields.get("body"), dict) else fields
+    envelope = ENVELOPE if is_batch_line(fields) else ()
+    known = fields["body"] | fields if envelope and isinstance(fields["body"], dict) else fields
     kept = {name: _without_nan(known[name]) for name in keep if name in known}
-    return Row(
-        place, {name: value for name, value in fields.items() if name not in kept or is_request_field(name)}, kept
-    )
+    data = {name for name in kept if name not in envelope and not is_request_field(name)}
+    return Row(place, {name: value for name, value in fields.items() if name not in data}, kept)
 
 
 def _without_nan(value: Any) -> Any:

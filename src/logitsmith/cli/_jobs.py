@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from logitsmith.cli import _batch_format as batch_format
-from logitsmith.cli._bodies import Chat, LineBody, PlainCompletion, parse_body
+from logitsmith.cli._bodies import Chat, LineBody, PlainCompletion, is_batch_line, parse_body
 from logitsmith.cli._options import with_req_id
 from logitsmith.cli._request_file import RequestLine
 from logitsmith.cli._result_file import result_json
@@ -39,7 +39,7 @@ class Job:
 
     def record(self) -> dict[str, Any]:
         """For `write_json`."""
-        if batch_format.is_batch_line(self.line):
+        if is_batch_line(self.line.fields):
             error = self.error
             return batch_format.failed(self.line, error) if error else batch_format.answered(self.line, self._whole())
         (result,) = self._results.values()
@@ -67,7 +67,7 @@ class JobBuilder:
         The server would change some of those, such as a `developer` message, and refuse others, such as a reply past
         its limit on size. Every other line is the server's to take or refuse.
         """
-        if batch_format.is_batch_line(line):
+        if is_batch_line(line.fields):
             return self._from_body(line, batch_format.batch_body(line))
         try:
             prompt, params = line.prompt_and_params()

@@ -84,11 +84,15 @@ def _requests_of(row: Row, source: Source) -> list[tuple[dict[str, Any], dict[st
             raise refusal(name, row.fields[name], "must be text or a whole number")
     carried: dict[str, Any] = {"kept": dict.fromkeys(source.keep) | row.kept} if source.keep else {}
     prompts = row.fields.get("prompt")
-    if isinstance(prompts, list) and prompts and all(isinstance(each, str | list) for each in prompts):
+    if isinstance(prompts, list) and prompts and all(map(_is_one_prompt, prompts)):
         each = [(row.fields | {"prompt": prompt}, {"prompt_index": at} | carried) for at, prompt in enumerate(prompts)]
     else:
         each = [(row.fields, carried)]
     return [(_as_chat(fields, source.system) if source.chat else fields, carried) for fields, carried in each]
+
+
+def _is_one_prompt(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(isinstance(token, int) for token in value))
 
 
 def _as_chat(fields: dict[str, Any], system: str | None) -> dict[str, Any]:

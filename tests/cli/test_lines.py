@@ -66,6 +66,11 @@ def test_formats_echo_truncation_and_lists_of_prompts(run_file):
     assert listed == {0: "x", 1: "y"}
 
 
+def test_fields_that_need_the_vocabulary(run_file):
+    assert run_file(dumped({"prompt": "a", "logit_bias": [["x", 100]], "ban_eos_token": True}))[0] == 0
+    assert results()[1]["choices"][0]["text"] == "xxxx"
+
+
 def test_only_a_batch_lines_completion_has_the_servers_default_length(run_file):
     lines = dumped({"prompt": "a", "user": "u"}, batch("a", prompt="a"))
     assert run_file(lines, *FIXED, "--max-model-len", "30", max_tokens=None)[0] == 0

@@ -4,13 +4,14 @@ from typing import Any
 
 from logitsmith.cli._bodies import Chat, Completion, LineBody, parse_body
 from logitsmith.cli._request_file import RequestLine
+from logitsmith.contracts import Vocabulary
 from logitsmith.params.errors import refusal
 from logitsmith.server.openai.errors import ApiError
 
 _ROUTES: dict[str, type[LineBody]] = {"/chat/completions": Chat, "/completions": Completion}
 
 
-def batch_body(line: RequestLine) -> LineBody:
+def batch_body(line: RequestLine, vocabulary: Vocabulary) -> LineBody:
     cells = line.cells()
     body, method, url = cells.pop("body"), cells.pop("method", "POST"), cells.pop("url", None)
     for name, value in cells.items():
@@ -19,7 +20,7 @@ def batch_body(line: RequestLine) -> LineBody:
         raise refusal("body", body, "must be an object")
     if str(method).upper() != "POST":
         raise refusal("method", method, "must be POST")
-    return parse_body(_route(url, body), body, line.defaults)
+    return parse_body(_route(url, body), body, line.defaults, vocabulary)
 
 
 def answered(line: RequestLine, reply: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from logitsmith.cli._options import with_req_id
+from logitsmith.contracts import Vocabulary
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.server.openai.chat_request import ChatRequest
 from logitsmith.server.openai.protocol import Body, CompletionRequest
@@ -40,12 +41,14 @@ class PlainCompletion(Completion):
     default_max_tokens: ClassVar[Any] = None
 
 
-def parse_body(kind: type[LineBody], fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> LineBody:
+def parse_body(
+    kind: type[LineBody], fields: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: Vocabulary
+) -> LineBody:
     """`defaults` give the parameters that `fields` set under none of their names."""
     if defaults:
-        alone = _parse(PlainCompletion if kind is Completion else kind, fields).params
+        alone = _parse(PlainCompletion if kind is Completion else kind, fields, vocabulary).params
         defaults = {name: value for name, value in defaults.items() if name not in alone.model_fields_set}
-    return _parse(kind, with_defaults(fields, defaults))
+    return _parse(kind, with_defaults(fields, defaults), vocabulary)
 
 
 def with_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,11 +71,11 @@ def accepts(name: str, value: Any) -> bool:
     return _is_valid(CompletionRequest, {"prompt": "a", name: value}) or _is_valid(ChatRequest, {**chat, name: value})
 
 
-def _parse(kind: type[LineBody], fields: Mapping[str, Any]) -> LineBody:
+def _parse(kind: type[LineBody], fields: Mapping[str, Any], vocabulary: Vocabulary) -> LineBody:
     body = {name: value for name, value in fields.items() if name not in _STREAMING}
     if kind is Chat and type(body.get("logprobs")) is int and body.get("top_logprobs") is None:
         body |= {"logprobs": True, "top_logprobs": body["logprobs"]}  # the count, as `--logprobs` gives it
-    return kind.parse(body)
+    return kind.parse(body, vocabulary)
 
 
 def _is_valid(kind: type[Body], body: dict[str, Any]) -> bool:

@@ -8,6 +8,7 @@ from logitsmith.cli._bodies import Chat, LineBody, PlainCompletion, is_batch_lin
 from logitsmith.cli._options import with_req_id
 from logitsmith.cli._request_file import RequestLine
 from logitsmith.cli._result_file import result_json
+from logitsmith.contracts import Vocabulary
 from logitsmith.engine import Choice, Delta, Engine, Request, Result
 from logitsmith.engine.results import RefusedDelta, abandon, add_delta, empty_result
 from logitsmith.params import InvalidRequest
@@ -56,10 +57,10 @@ class Job:
 
 class JobBuilder:
     def __init__(self, engine: Engine, model: str) -> None:
-        self._engine, self._model = engine, model
+        self._engine, self._model, self._vocabulary = engine, model, engine.sampler.vocabulary
         self._is_logged = engine.sampler.telemetry is not None
         self._builder = RequestBuilder(engine)
-        self._encoder = PromptEncoder(engine.sampler.vocabulary, engine.context)
+        self._encoder = PromptEncoder(self._vocabulary, engine.context)
 
     def job(self, line: RequestLine) -> Job:
         """Raises `InvalidRequest`. A line that the engine takes as it stands means what it would to `LLM.generate`.
@@ -68,16 +69,16 @@ class JobBuilder:
         its limit on size. Every other line is the server's to take or refuse.
         """
         if is_batch_line(line.fields):
-            return self._from_body(line, batch_format.batch_body(line))
+            return self._from_body(line, batch_format.batch_body(line, self._vocabulary))
         try:
             prompt, params = line.prompt_and_params()
             request = self._engine.request(prompt, with_req_id(params, line.key) if self._is_logged else params)
         except InvalidRequest:
-            return self._from_body(line, _plain_body(line))
+            return self._from_body(line, _plain_body(line, self._vocabulary))
         return Job(line, [request])
 
     def _from_body(self, line: RequestLine, body: LineBody) -> Job:
-        reply = _reply(body, self._model, self._engine)
+        reply = _reply(body, self._model, self._vocabulary)
         if self._is_logged and len(reply.prompts) == 1:  # a log has one prompt
             body.log_as(line.key)
         try:
@@ -101,17 +102,16 @@ class JobBuilder:
         return dataclasses.replace(request, output_ids=checked)
 
 
-def _plain_body(line: RequestLine) -> LineBody:
+def _plain_body(line: RequestLine, vocabulary: Vocabulary) -> LineBody:
     cells = {name: value for name, value in line.cells().items() if name != "output_ids"}
     if "prompt" not in cells and "messages" not in cells:
-        parse_body(PlainCompletion, cells | {"prompt": "a"}, {})  # its refusal names a misspelt `prompt`
+        parse_body(PlainCompletion, cells | {"prompt": "a"}, {}, vocabulary)  # it names a misspelt `prompt`
     if ("prompt" in cells) == ("messages" in cells):
         raise InvalidRequest("prompt: give either prompt or messages", "prompt")
-    return parse_body(Chat if "messages" in cells else PlainCompletion, cells, line.defaults)
+    return parse_body(Chat if "messages" in cells else PlainCompletion, cells, line.defaults, vocabulary)
 
 
-def _reply(body: Body, model: str, engine: Engine) -> Reply:
-    vocabulary = engine.sampler.vocabulary
+def _reply(body: Body, model: str, vocabulary: Vocabulary) -> Reply:
     if isinstance(body, CompletionRequest):
         return CompletionReply(body, model, vocabulary)
     return ChatReply(body, model, vocabulary)

@@ -16,6 +16,7 @@ from logitsmith.cli import main
 from logitsmith.cli._request_file import read_requests
 from logitsmith.cli._result_file import open_results
 from logitsmith.cli._terminal import json_line, write_json
+from logitsmith.engine import assembly
 from tests import manual
 from tests.engine.tiny import make_tokenizer
 
@@ -213,6 +214,16 @@ def test_other_settings_are_other_requests(run_file):
     _, err = run_file(LINES, "--max-tokens", "1")
     assert "3 results of other lines or settings" in err[0]
     assert [len(result["choices"][0]["token_ids"]) for result in results()] == [4, 4, 4, 1, 1, 1]
+
+
+def test_the_models_recommended_settings_reach_the_engine_and_make_other_requests(run_file, monkeypatch):
+    given, load = [], assembly.load_engine
+    monkeypatch.setattr(
+        assembly, "load_engine", lambda model, **options: given.append(options) or load(model, **options)
+    )
+    run_file(LINES)
+    assert run_file(LINES, "--generation-config")[1][-1] == "3 of 3 requests done"
+    assert [options["generation_config"] for options in given] == [False, True]
 
 
 def test_a_failed_result_is_kept_and_reported_again(run_file):

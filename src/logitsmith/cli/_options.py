@@ -35,6 +35,13 @@ KVCacheTokens = Annotated[
 Speculation = Annotated[
     bool, _engine("--speculation/--no-speculation", help="Guess the next tokens, and check them all in one pass.")
 ]
+GenerationConfig = Annotated[
+    bool,
+    _engine(
+        "--generation-config/--no-generation-config",
+        help="Use the model's recommended sampling settings where a request gives none.",
+    ),
+]
 PrefixCache = Annotated[
     bool, _engine("--prefix-cache/--no-prefix-cache", help="Reuse the tokens that earlier requests had in common.")
 ]

@@ -48,6 +48,7 @@ def read_requests(
 ) -> Iterator[RequestLine | BadLine]:
     """Each request, with `defaults` for the fields that it leaves out or sets to null."""
     source = source or Source()
+    model += " --generation-config" if source.generation_config else ""
     seen: Counter[str] = Counter()
     for row in _rows(data, source):
         if isinstance(row, BadLine):

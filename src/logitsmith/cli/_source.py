@@ -16,6 +16,7 @@ class Source:
     keep: Sequence[str] = ()
     chat: bool = False
     system: str | None = None
+    generation_config: bool = False  # it changes the results, so it is part of their keys
 
 
 def conversation(text: str, system: str | None) -> dict[str, Any]:

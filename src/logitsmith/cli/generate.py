@@ -87,6 +87,7 @@ def command(
     max_model_len: options.MaxModelLen = None,
     kv_cache_tokens: options.KVCacheTokens = None,
     speculation: options.Speculation = True,
+    generation_config: options.GenerationConfig = False,
     prefix_cache: options.PrefixCache = True,
     processor: options.Processors = None,
     valkey_url: options.ValkeyUrl = None,
@@ -110,10 +111,10 @@ def command(
     sizes = {"max_batch_size": max_batch_size, "max_model_len": max_model_len, "kv_cache_tokens": kv_cache_tokens}
     settings: dict[str, Any] = {"dtype": dtype, "device": device, "backend": backend, "processors": processor or ()}
     with options.open_telemetry(context.params) as telemetry:
-        settings |= {**sizes, "speculation": speculation, "prefix_cache": prefix_cache, "telemetry": telemetry}
-        load = partial(options.load_engine, model, **settings)
+        settings |= {"speculation": speculation, "generation_config": generation_config, "prefix_cache": prefix_cache}
+        load = partial(options.load_engine, model, telemetry=telemetry, **settings, **sizes)
         if source is not None:
-            reading = Source(str(source), input_format, _names(keep or []), chat, system)
+            reading = Source(str(source), input_format, _names(keep or []), chat, system, generation_config)
             succeeded = _run_file(reading, output, fields, model, load, max_batch_size)
         else:
             prompts = [conversation(text, system) if chat else text for text in prompt or ()]

@@ -40,6 +40,7 @@ def command(
     max_model_len: options.MaxModelLen = None,
     kv_cache_tokens: options.KVCacheTokens = None,
     speculation: options.Speculation = True,
+    generation_config: options.GenerationConfig = False,
     prefix_cache: options.PrefixCache = True,
     processor: options.Processors = None,
     valkey_url: options.ValkeyUrl = None,
@@ -55,9 +56,8 @@ def command(
     with _bind(host, port) as listener, options.open_telemetry(context.params) as telemetry:
         sizes = {"max_batch_size": max_batch_size, "max_model_len": max_model_len, "kv_cache_tokens": kv_cache_tokens}
         settings = {"dtype": dtype, "device": device, "backend": backend, "processors": processor or ()}
-        engine = options.load_engine(
-            model, speculation=speculation, prefix_cache=prefix_cache, telemetry=telemetry, **settings, **sizes
-        )
+        switches = {"speculation": speculation, "generation_config": generation_config, "prefix_cache": prefix_cache}
+        engine = options.load_engine(model, telemetry=telemetry, **settings, **sizes, **switches)
         from logitsmith.server.process import Server
 
         name = served_model_name or model

@@ -117,3 +117,15 @@ def test_it_gives_way_to_another_live_display(open_terminal):
             with CallProgress(requests(7)):
                 assert len(drawers()) == 1
     assert sys.stderr is terminal
+
+
+def test_generate_shows_its_progress(llm, open_terminal, monkeypatch):
+    terminal, count = open_terminal(), CallProgress.count
+
+    def count_and_wait(self, delta):
+        count(self, delta)
+        assert terminal.shows("0 of 1 done, 1 tokens")
+
+    monkeypatch.setattr(CallProgress, "count", count_and_wait)
+    llm.generate("a", SamplingParams(max_tokens=2, ignore_eos=True))
+    assert "Generating" in terminal.getvalue()

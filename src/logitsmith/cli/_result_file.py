@@ -20,7 +20,8 @@ from logitsmith.telemetry.records import finite_or_none, stats_json
 
 _OPENING = '{"line": '
 _STDOUT = 1
-_ONLY_IF_SET = ("telemetry_lost",)  # fields of `Choice` that are left out while they are None or an empty list
+# Fields of `Choice` that are left out while they are None or an empty list.
+_ONLY_IF_SET = ("telemetry_lost", "tool_calls", "reasoning")
 
 
 def result_json(result: Result, params: SamplingParams) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import torch
 
 from logitsmith import defaults
 from logitsmith.engine.assembly import load_engine
+from logitsmith.engine.progress import CallProgress
 from logitsmith.engine.results import Delta, Request, Result, add_delta, empty_result
 from logitsmith.params import SamplingParams
 from logitsmith.telemetry import Telemetry
@@ -29,6 +30,7 @@ class LLM:
     for all sequences together (by default, what fits 4 GiB), and `max_model_len` those of one. `prefill_tokens`
     bounds the prompt tokens read in one step. `processors`, `seed`, `backend` and `telemetry` go to the `Sampler`.
     `speculation` and `prefix_cache` save passes of the model, and change no request's distribution or random numbers.
+    With `generation_config`, the model's recommended settings fill the sampling fields that a request leaves unset.
 
     Calls from several threads, and streams that are read in turn, share one batch.
     """
@@ -49,6 +51,7 @@ class LLM:
         telemetry: Telemetry | None = None,
         speculation: bool = True,
         prefix_cache: bool = True,
+        generation_config: bool = False,
     ) -> None:
         self._engine = load_engine(
             model,
@@ -64,6 +67,7 @@ class LLM:
             telemetry=telemetry,
             speculation=speculation,
             prefix_cache=prefix_cache,
+            generation_config=generation_config,
         )
         self.tokenizer = self._engine.model.tokenizer
         self._lock = threading.Lock()
@@ -74,9 +78,10 @@ class LLM:
         """Complete each prompt, with one `SamplingParams` for all or one for each. Results are in prompt order."""
         requests = self._requests(prompts, params)
         results = {request.id: empty_result(request) for request in requests}
-        with closing(self._deltas(requests)) as deltas:
+        with CallProgress(requests) as progress, closing(self._deltas(requests)) as deltas:
             for delta in deltas:
                 add_delta(results[delta.request_id], delta)
+                progress.count(delta)
         for request in requests:
             results[request.id].cached_tokens = request.progress.cached_tokens
         return list(results.values())

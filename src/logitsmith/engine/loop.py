@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,8 @@ from logitsmith.engine.scheduler import Scheduler
 from logitsmith.engine.searches import Branch, Searches
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
-from logitsmith.params.sampling import sequence_count
+from logitsmith.params.sampling import sequence_count, with_valid
+from logitsmith.params.search import BestOf
 from logitsmith.sampler import Sampler
 from logitsmith.search import Expand, Found, longest_output, proposal
 from logitsmith.text.calls import with_position
@@ -62,6 +63,7 @@ class Engine:
         seed: int | None,
         speculation: bool,
         prefix_cache: bool,
+        recommended: Mapping[str, Any],
     ) -> None:
         self.model = model
         self.sampler = sampler
@@ -71,6 +73,7 @@ class Engine:
         self._runner = Runner(model, sampler, scheduler, speculation=speculation)
         self._searches = Searches(sampler, scheduler, seed)
         self._prefix_cache = prefix_cache
+        self._recommended = recommended
         self._new_ids = itertools.count()
         self._live: dict[Hashable, dict[int, Generation]] = {}  # each request's unfinished choices
         self._preparing: dict[Hashable, Request] = {}
@@ -102,7 +105,7 @@ class Engine:
         prompt_ids, output_ids = self._prompts.encode(prompt)
         if turn:
             params, reply_format = turn.reply_to(prompt_ids)
-        params = proposal(self._prompts.params_for(prompt, params))
+        params = self.params_for(prompt, params)
         room = room_for_output(self.context, prompt_ids, output_ids, params)
         if self.sampler.telemetry is None and "req_id" in (params.extra_args or ()):
             _warn_of_no_sink()
@@ -114,6 +117,14 @@ class Engine:
         max_tokens = longest_output(params, room)
         details: dict[str, Any] = {"cache_scope": scope, "reply_format": reply_format}
         return Request(request_id, prompt_ids, output_ids, params, max_tokens, ready, group, **details)
+
+    def params_for(self, prompt: Prompt, params: SamplingParams) -> SamplingParams:
+        """The parameters that a request runs with. Given its own result, this returns that same object."""
+        unset = {name: value for name, value in self._recommended.items() if name not in params.model_fields_set}
+        # The other searches promise a distribution, which a temperature or a cut that nobody asked for would change.
+        if unset and isinstance(params.search, BestOf | None):
+            params = with_valid(params, **unset)
+        return proposal(self._prompts.params_for(prompt, params))
 
     def requests(self, batch: Sequence[tuple[Prompt, SamplingParams]]) -> list[Request]:
         """A `request` for each prompt and its parameters, or none if one of them is refused."""

@@ -13,7 +13,6 @@ from logitsmith.params.errors import refusal
 from logitsmith.params.sampling import sequence_count
 from logitsmith.params.turns import give_way, to_json
 from logitsmith.sampler.observers.explained import Explained
-from logitsmith.search import proposal
 from logitsmith.server.openai.protocol import Body, CompletionRequest
 from logitsmith.text.prompts import PromptEncoder
 
@@ -37,7 +36,7 @@ class RequestBuilder:
             prompt_ids = self._prompt_ids(turn.prompt, body)
             params, reply_format = turn.reply_to(prompt_ids)
         # Made here, the parameters are one object for all prompts, and so have one plan in the sampler.
-        params = proposal(self._encoder.params_for(prompts[0], params))
+        params = self._engine.params_for(prompts[0], params)
         if len(prompts) > 1 and (key := (params.extra_args or {}).get("req_id")) is not None:
             raise refusal("extra_args.req_id", key, "names the log of one prompt, so it cannot go with a list of them")
         salt = _salt_text(body.cache_salt)

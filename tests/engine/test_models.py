@@ -1,13 +1,15 @@
 """The packed model against transformers' own."""
 
+import json
+
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 from logitsmith import LLM, SamplingParams
-from logitsmith.engine.model.loading import ARCHITECTURES
-from tests.engine.tiny import END, EOS, random_prompts, save_model
+from tests.engine.families import assert_equals_transformers, greedy, logprobs_of, save_family
+from tests.engine.tiny import CONTEXT, END, EOS, VOCAB, random_prompts, save_model
 from tests.leaks import assert_idle
 
 WINDOW = {"sliding_window": 11}
@@ -29,19 +31,7 @@ SETTINGS = {
 }
 
 
-def logprobs_of(model, token_ids):
-    with torch.inference_mode():
-        logprobs = model(torch.tensor([token_ids])).logits[0, :-1].log_softmax(-1)
-    return logprobs[range(len(logprobs)), token_ids[1:]].tolist()
-
-
-def greedy(model, prompt, count):
-    ids = torch.tensor([prompt])
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, eos_token_id=None)
-    return output[0, len(prompt) :].tolist()
-
-
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.parametrize("model_type", [*SETTINGS, "gemma", "gpt_neox", "llama", "olmo2", "phi"])
 def test_greedy_equals_transformers_with_chunked_prefill_and_preemption(model_type, tmp_path):
     model = save_model(tmp_path, model_type, **SETTINGS.get(model_type, {}))
     llm = LLM(tmp_path, kv_cache_tokens=128, prefill_tokens=13)
@@ -54,6 +44,28 @@ def test_greedy_equals_transformers_with_chunked_prefill_and_preemption(model_ty
         assert ours == pytest.approx(logprobs_of(model, prompt + choice.token_ids), abs=2e-4)
     assert llm._engine.counts().preemptions > 0
     assert_idle(llm._engine)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "mistral3", "ministral", "ministral3", "olmo3", "cohere2"])
+def test_further_families_and_multimodal_checkpoints_take_the_fast_path(model_type, tmp_path, caplog):
+    """benchmarks/families.py does the same for every family."""
+    engine = assert_equals_transformers(tmp_path, save_family(tmp_path, model_type))._engine
+    assert (engine.model.serial, engine.model.context, engine.sampler.vocabulary.size) == (None, CONTEXT, VOCAB)
+    assert "slow path" not in caplog.text
+
+
+def test_a_hybrid_family_takes_the_fast_path_if_all_its_layers_are_attention(tmp_path):
+    model = save_family(tmp_path, "granitemoehybrid", layer_types=["full_attention"] * 4)
+    assert assert_equals_transformers(tmp_path, model)._engine.model.serial is None
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5"])
+def test_a_multimodal_checkpoint_has_the_eos_ids_of_both_its_configs(model_type, tmp_path):
+    save_family(tmp_path, model_type, eos_token_id=7)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["text_config"]["eos_token_id"] = 8
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert set(LLM(tmp_path)._engine.sampler.vocabulary.eos_token_ids) == {EOS, END, 7, 8}
 
 
 def test_a_real_model_equals_transformers_under_preemption(model_name, tokenizer):
@@ -123,10 +135,16 @@ def test_longrope_is_held_to_the_length_where_sequences_cannot_rescale_each_othe
     assert LLM(tmp_path)._engine.context == 64
 
 
-@pytest.mark.parametrize("model_type", ["mamba", "bloom", "gpt_oss", "t5"])
-def test_other_architectures_are_refused_by_name(model_type, tmp_path):
+@pytest.mark.parametrize("model_type", ["t5", "bart", "whisper", "bert", "xlm", "modernbert", "vit", "clip"])
+def test_what_is_not_a_causal_text_model_is_refused_by_name(model_type, tmp_path):
     transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=f"its architecture is '{model_type}'"):
+    with pytest.raises(ValueError, match=f"this '{model_type}' model is not a causal text model"):
+        LLM(tmp_path)
+
+
+def test_a_model_whose_config_hides_that_it_looks_ahead_is_refused(tmp_path):
+    save_family(tmp_path, "xlnet")
+    with pytest.raises(ValueError, match=r"'xlnet' model is not a causal text model: its logits depend on later"):
         LLM(tmp_path)
 
 

@@ -8,13 +8,16 @@ import torch
 
 from logitsmith import defaults
 from logitsmith.engine.blocks.manager import BlockManager
+from logitsmith.engine.blocks.states import StateManager
 from logitsmith.engine.loop import Engine
-from logitsmith.engine.model.cache import KVCache, affordable_tokens
+from logitsmith.engine.model.cache import DEFAULT_BYTES, KVCache
 from logitsmith.engine.model.loading import Model
 from logitsmith.engine.scheduler import Scheduler
 from logitsmith.registry.registry import Registry
 from logitsmith.sampler import Sampler
 from logitsmith.telemetry import Telemetry
+
+_DEFAULT_CONTEXT = 8192  # for a model that has no limit; a request without `max_tokens` must still end
 
 
 def load_engine(
@@ -40,7 +43,7 @@ def load_engine(
     context, budget = _context_and_budget(loaded, max_model_len, kv_cache_tokens, max_batch_size)
     registry = Registry(processors)
     sampler = Sampler(
-        loaded.config.vocab_size,
+        loaded.vocab_size,
         eos_token_ids=loaded.eos_token_ids,
         tokenizer=loaded.tokenizer,
         processors=registry,
@@ -49,10 +52,15 @@ def load_engine(
         backend=backend,
         telemetry=telemetry,
     )
-    blocks = BlockManager(KVCache(loaded.config, budget, loaded.dtype, loaded.device))
-    scheduler = Scheduler(blocks, max_batch_size, prefill_tokens)
+    scheduler = Scheduler(_cache_manager(loaded, budget, max_batch_size), max_batch_size, prefill_tokens)
     speculation = speculation and not registry.batch_processors  # those know one row for each request
     return Engine(loaded, sampler, scheduler, context, seed=seed, speculation=speculation, prefix_cache=prefix_cache)
+
+
+def _cache_manager(model: Model, budget: int, max_batch_size: int) -> BlockManager | StateManager:
+    if model.serial:
+        return StateManager(budget, max_batch_size, model.serial.most_new_tokens)
+    return BlockManager(KVCache(model.config, budget, model.dtype, model.device))
 
 
 def _check_sizes(*, optional: bool = False, **sizes: int | None) -> None:
@@ -63,11 +71,13 @@ def _check_sizes(*, optional: bool = False, **sizes: int | None) -> None:
 
 def _context_and_budget(model: Model, length: int | None, budget: int | None, max_batch_size: int) -> tuple[int, int]:
     """The context and the KV budget. One sequence always fits the budget, so preemption always makes progress."""
-    limit = min(model.context, budget or model.context)
+    context = model.context or length or _DEFAULT_CONTEXT
+    limit = min(context, budget or context)
     if length is not None and length > limit:
-        source = "the model's context" if limit == model.context else "kv_cache_tokens"
+        source = "the model's context" if limit == context else "kv_cache_tokens"
         raise ValueError(f"max_model_len: must be at most {source} ({limit:,}), got {length:,}")
     if budget is None:
         wanted = max_batch_size * (length or limit)
-        budget = max(min(wanted, affordable_tokens(model.config, model.dtype)), length or 1)
+        affordable = DEFAULT_BYTES // max(model.token_bytes, 1)  # a recurrent model's cache does not grow
+        budget = max(min(wanted, affordable), length or 1)
     return length or min(limit, budget), budget

@@ -1,15 +1,18 @@
 """One pass of the model over a step's chunks: choosing its drafts, and handing its logits to those who want them."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from logitsmith.engine.blocks.manager import BlockManager
 from logitsmith.engine.chunk import Chunk
 from logitsmith.engine.generation import Generation
 from logitsmith.engine.model.attention import PackedBatch
 from logitsmith.engine.model.loading import Model
+from logitsmith.engine.model.serial import SerialReader
 from logitsmith.engine.scheduler import Scheduler
 from logitsmith.engine.speculation.budget import draft_counts, pass_cost
 from logitsmith.sampler import Sampler
@@ -35,7 +38,7 @@ class Pass(NamedTuple):
 class Runner:
     def __init__(self, model: Model, sampler: Sampler, scheduler: Scheduler, *, speculation: bool) -> None:
         self._model, self._sampler, self._scheduler = model, sampler, scheduler
-        self._speculation = speculation
+        self._speculation = speculation and not model.serial  # a state cannot give back the drafts that are refused
         self._cost = pass_cost(model.device, model.dtype)
         self._scored_tokens = _scored_tokens(model, scheduler.prefill_tokens)
 
@@ -46,25 +49,54 @@ class Runner:
         chunks.sort(key=lambda chunk: chunk.is_prefill)
         if self._speculation:
             self._add_drafts(chunks)
-        self._scheduler.blocks.compact()
         starts = list(itertools.accumulate(map(len, chunks), initial=0))  # among the packed tokens
         wanted, sampled, scored = _wanted_rows(chunks, starts)
-        batch = PackedBatch(chunks, self._scheduler.blocks.cache)
-        logits = self._model.logits(batch, wanted)
-        finite = batch.are_finite()
-        for chunk, start in zip(chunks, starts, strict=False):
-            if not self._keep(chunk, is_finite=all(finite[start : start + len(chunk)])):
+        if self._model.serial:
+            logits = self._read_serially(self._model.serial, chunks)
+        else:
+            logits, spoiled = self._read_packed(chunks, starts, wanted)
+            for chunk in spoiled:
                 for generation in (chunk.generation, *chunk.twins):
                     del sampled[generation]
         drafts = {each: chunk.drafts for chunk in chunks if chunk.drafts for each in (chunk.generation, *chunk.twins)}
         return Pass(logits, sampled, scored, drafts, {chunk.generation for chunk in chunks})
 
-    def _keep(self, chunk: Chunk, *, is_finite: bool) -> bool:
+    def _read_packed(
+        self, chunks: list[Chunk], starts: list[int], wanted: list[int]
+    ) -> tuple[torch.Tensor, list[Chunk]]:
+        """The wanted logits, and the chunks that must be read again."""
+        blocks = self._scheduler.blocks
+        assert isinstance(blocks, BlockManager)
+        blocks.compact()
+        batch = PackedBatch(chunks, blocks.cache)
+        logits = self._model.logits(batch, wanted)
+        finite, spoiled = batch.are_finite(), []
+        for chunk, start in zip(chunks, starts, strict=False):
+            if not self._keep(chunk, blocks, is_finite=all(finite[start : start + len(chunk)])):
+                spoiled.append(chunk)
+        return logits, spoiled
+
+    def _read_serially(self, reader: SerialReader, chunks: list[Chunk]) -> torch.Tensor:
+        """The wanted logits, in the order of `_wanted_rows`, from a pass for each chunk."""
+        sampled, scored = [], []
+        for chunk in chunks:
+            generation, offsets = chunk.generation, [*chunk.scored, *chunk.sampled]
+            assert generation.table.state is not None
+            # A model that would start again for every chunk waits for one that has logits to give.
+            if offsets or reader.most_new_tokens == math.inf:
+                rows = len(chunk) - min(offsets, default=len(chunk))
+                logits = reader.read(generation.table.state, generation.token_ids[: chunk.end], rows)
+                sampled.append(logits[[offset - len(chunk) for offset in chunk.sampled]])
+                scored.append(logits[[offset - len(chunk) for offset in chunk.scored]])
+            self._scheduler.advance(generation, chunk.end)
+        return torch.cat(sampled + scored) if sampled else torch.empty(0)
+
+    def _keep(self, chunk: Chunk, blocks: BlockManager, *, is_finite: bool) -> bool:
         """Count the chunk as read, or return False if it must be read again.
 
         A NaN survives a weight of zero, so one token's NaN also spoils the tokens before it in its chunk.
         """
-        generation, blocks = chunk.generation, self._scheduler.blocks
+        generation = chunk.generation
         if not is_finite and chunk.drafts:  # the fault may be a draft's alone
             blocks.erase_unread(generation.table)
             generation.takes_drafts, chunk.drafts = False, []
@@ -111,7 +143,7 @@ def _wanted_rows(
 
 def _scored_tokens(model: Model, prefill_tokens: int) -> int:
     """How many prompt tokens a step may score: those that take about as long as the model's own full prefill."""
-    config = model.config
-    weights = 12 * config.num_hidden_layers * config.hidden_size**2  # the usual estimate for a transformer
+    layers, width = (getattr(model.config, size, 0) for size in ("num_hidden_layers", "hidden_size"))
+    weights = 12 * layers * width**2  # the usual estimate for a transformer
     logits = max(_SCORED_LOGITS, prefill_tokens * weights // _WEIGHTS_PER_LOGIT)
-    return max(int(logits // config.vocab_size), 1)
+    return max(int(logits // model.vocab_size), 1)

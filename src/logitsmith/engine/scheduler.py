@@ -4,13 +4,14 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable, Iterator, Sequence
 
 from logitsmith.engine.blocks.manager import BlockManager
+from logitsmith.engine.blocks.states import StateManager
 from logitsmith.engine.chunk import Chunk
 from logitsmith.engine.generation import Generation
 from logitsmith.params.sampling import sequence_count
 
 
 class Scheduler:
-    def __init__(self, blocks: BlockManager, max_batch_size: int, prefill_tokens: int) -> None:
+    def __init__(self, blocks: BlockManager | StateManager, max_batch_size: int, prefill_tokens: int) -> None:
         self.blocks = blocks
         self.max_batch_size = max_batch_size
         self.prefill_tokens = prefill_tokens

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from logitsmith.engine.blocks.tree import Block, BlockTree
 from logitsmith.engine.model.cache import BLOCK, KVCache, blocks_for
+from logitsmith.engine.model.serial import State
 
 
 @dataclass(slots=True)
@@ -17,6 +18,7 @@ class BlockTable:
     blocks: list[Block] = field(default_factory=list)
     length: int = 0  # how many of the sequence's tokens they have the keys and values of
     first: int = 0  # the index of the block that hangs from the scope in the tree
+    state: State | None = None  # in place of blocks, while it runs on the slow path
 
     def parent_of(self, index: int) -> Hashable:
         return self.blocks[index - 1] if index != self.first else self.scope

@@ -1,1 +1,1 @@
-"""The model: loading it, its attention over a packed step, and its KV cache."""
+"""The model: loading it, its attention over a packed step, its KV cache, and the slow path for other models."""

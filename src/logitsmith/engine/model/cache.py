@@ -12,10 +12,9 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK)
 
 
-def affordable_tokens(config: Any, dtype: torch.dtype) -> int:
-    """How many tokens fit the default memory budget."""
+def token_bytes(config: Any, dtype: torch.dtype) -> int:
     layers, heads, width = _shape(config)
-    return DEFAULT_BYTES // (2 * layers * heads * width * dtype.itemsize)
+    return 2 * layers * heads * width * dtype.itemsize
 
 
 def _shape(config: Any) -> tuple[int, int, int]:

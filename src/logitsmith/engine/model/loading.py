@@ -1,5 +1,6 @@
-"""Loading a transformers model, and running it on a packed step."""
+"""Loading a transformers model for the fast path or the slow one, and running it on a packed step."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,17 +10,16 @@ import torch
 import transformers
 
 from logitsmith.engine.model.attention import PackedBatch, packed_attention
+from logitsmith.engine.model.cache import token_bytes
+from logitsmith.engine.model.families import auto_class, is_packed, why_not_causal
 from logitsmith.engine.model.linear import speed_up_few_tokens
+from logitsmith.engine.model.probe import Abilities, probe
+from logitsmith.engine.model.serial import SerialReader, reserved_positions
 from logitsmith.kernels.devices import usable_device
 from logitsmith.params.errors import first_line
 
-# Models whose layers mix tokens only through `AttentionInterface` and tell it their window and soft cap. Anything
-# else (recurrent layers, ALiBi, attention sinks, a window that lives in the mask) would run and give wrong text.
-ARCHITECTURES = (
-    *("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
-    *("olmo2", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
-)
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 transformers.AttentionInterface.register("logitsmith", packed_attention)
 
@@ -31,27 +31,39 @@ class Model:
         self.name = os.fspath(name)
         self.device = usable_device(device)
         dtype = _checked_dtype(dtype, self.device)
-        self.config = _load_config(self.name)
+        self._checkpoint_config = config = _load_config(self.name)
+        self.config = config.get_text_config(decoder=True)  # a multimodal checkpoint keeps it inside its own
         self.tokenizer = _load_tokenizer(self.name)
-        self._module = _load_weights(self.name, self.config, dtype).to(self.device).eval()
+        self._module = _load_weights(self.name, config, dtype).to(self.device).eval()
         speed_up_few_tokens(self._module)
         self.dtype: torch.dtype = self._module.dtype
+        self.serial: SerialReader | None = None  # on the slow path
+        if is_packed(config):
+            self.vocab_size: int = self.config.vocab_size
+            self.token_bytes = token_bytes(self.config, self.dtype)  # of cache
+        else:
+            abilities = _causal_abilities(self.name, config, self._module)
+            self.vocab_size, self.token_bytes = abilities.vocab_size, abilities.token_bytes
+            self.serial = SerialReader(self._module, abilities.most_new_tokens)
+            _warn_of_slow_path(self.name, config, abilities)
 
     @property
-    def context(self) -> int:
+    def context(self) -> int | None:
+        """None if the config states no limit, as is usual without position embeddings."""
         rope = getattr(self.config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":  # past this length one sequence would rescale the whole batch
             return int(rope["original_max_position_embeddings"])
-        return int(self.config.max_position_embeddings)
+        stated = [length for name in _CONTEXT_NAMES if (length := getattr(self.config, name, None))]
+        return int(stated[0]) - reserved_positions(self._module) if stated else None
 
     @property
     def eos_token_ids(self) -> list[int]:
         """Chat models often name one EOS in the generation config and another in the tokenizer."""
         found: list[int] = []
-        for source in (self.tokenizer, self._module.generation_config, self.config):
+        for source in (self.tokenizer, self._module.generation_config, self._checkpoint_config, self.config):
             ids = getattr(source, "eos_token_id", None)
             found += [ids] if isinstance(ids, int) else ids or []
-        return [token_id for token_id in dict.fromkeys(found) if 0 <= token_id < self.config.vocab_size]
+        return [token_id for token_id in dict.fromkeys(found) if 0 <= token_id < self.vocab_size]
 
     @torch.inference_mode()
     def logits(self, batch: PackedBatch, rows: list[int]) -> torch.Tensor:
@@ -78,14 +90,13 @@ def _checked_dtype(dtype: str | torch.dtype, device: torch.device) -> str:
 def _load_config(name: str) -> Any:
     with _loading(name, "it is not a folder with a config.json, or a model that the hub will serve"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    layers = set(getattr(config, "layer_types", None) or ())
-    is_plain_granite = config.model_type == "granitemoehybrid" and layers <= {"attention", "full_attention"}
-    if config.model_type not in ARCHITECTURES and not is_plain_granite:
-        known = ", ".join(ARCHITECTURES)
-        raise ValueError(f"cannot run {name!r}: its architecture is {config.model_type!r}; the engine runs {known}")
-    if getattr(config, "use_bidirectional_attention", False) or getattr(config, "is_causal", True) is False:
-        raise ValueError(f"cannot run {name!r}: this {config.model_type!r} model's attention is not causal")
+    if reason := why_not_causal(config):
+        raise _not_causal(name, config, reason)
     return config
+
+
+def _not_causal(name: str, config: Any, reason: str) -> ValueError:
+    return ValueError(f"cannot run {name!r}: this {config.model_type!r} model is not a causal text model: {reason}")
 
 
 def _load_tokenizer(name: str) -> Any:
@@ -100,14 +111,29 @@ def _load_tokenizer(name: str) -> Any:
 
 
 def _load_weights(name: str, config: Any, dtype: str) -> Any:
+    attention: Any = None  # transformers' choice
+    if is_packed(config):
+        attention = {"text_config": "logitsmith"} if "text_config" in config.sub_configs else "logitsmith"
+    options = {"attn_implementation": attention, "trust_remote_code": False, "output_loading_info": True}
     with _loading(name, "its weights cannot be read"):
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=dtype, attn_implementation="logitsmith", output_loading_info=True
-        )
-        module, report = loaded
+        module, report = auto_class(config).from_pretrained(name, config=config, dtype=dtype, **options)
         if report["missing_keys"]:  # transformers would fill them with noise
             raise ValueError(f"{min(report['missing_keys'])} is missing")
     return module
+
+
+def _causal_abilities(name: str, config: Any, module: Any) -> Abilities:
+    with _loading(name, f"this {config.model_type!r} model fails on plain text"):
+        abilities = probe(module)
+    if not abilities.is_causal:
+        raise _not_causal(name, config, "its logits depend on later tokens")
+    return abilities
+
+
+def _warn_of_slow_path(name: str, config: Any, abilities: Abilities) -> None:
+    cache = "through transformers' own cache" if abilities.most_new_tokens else "from its start for every token"
+    message = "%r (%s) runs on the slow path: the model reads one sequence at a time, %s, and without speculation"
+    logging.getLogger("logitsmith.engine").warning(message, name, config.model_type, cache)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from logitsmith.engine.blocks.states import StateManager
 from logitsmith.engine.loop import Engine
 from logitsmith.engine.model.cache import DEFAULT_BYTES, KVCache
 from logitsmith.engine.model.loading import Model
+from logitsmith.engine.model.recommended import recommended_settings
 from logitsmith.engine.scheduler import Scheduler
 from logitsmith.registry.registry import Registry
 from logitsmith.sampler import Sampler
@@ -35,10 +36,12 @@ def load_engine(
     telemetry: Telemetry | None = None,
     speculation: bool = True,
     prefix_cache: bool = True,
+    generation_config: bool = False,
 ) -> Engine:
     """The engine behind an `LLM` with these arguments, for a caller that steps it itself."""
     _check_sizes(max_batch_size=max_batch_size, prefill_tokens=prefill_tokens)
     _check_sizes(optional=True, max_model_len=max_model_len, kv_cache_tokens=kv_cache_tokens)
+    recommended = recommended_settings(model) if generation_config else {}  # noqa: F841
     loaded = Model(model, dtype, device)
     context, budget = _context_and_budget(loaded, max_model_len, kv_cache_tokens, max_batch_size)
     registry = Registry(processors)

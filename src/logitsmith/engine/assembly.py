@@ -41,7 +41,7 @@ def load_engine(
     """The engine behind an `LLM` with these arguments, for a caller that steps it itself."""
     _check_sizes(max_batch_size=max_batch_size, prefill_tokens=prefill_tokens)
     _check_sizes(optional=True, max_model_len=max_model_len, kv_cache_tokens=kv_cache_tokens)
-    recommended = recommended_settings(model) if generation_config else {}  # noqa: F841
+    recommended = recommended_settings(model) if generation_config else {}
     loaded = Model(model, dtype, device)
     context, budget = _context_and_budget(loaded, max_model_len, kv_cache_tokens, max_batch_size)
     registry = Registry(processors)
@@ -57,7 +57,16 @@ def load_engine(
     )
     scheduler = Scheduler(_cache_manager(loaded, budget, max_batch_size), max_batch_size, prefill_tokens)
     speculation = speculation and not registry.batch_processors  # those know one row for each request
-    return Engine(loaded, sampler, scheduler, context, seed=seed, speculation=speculation, prefix_cache=prefix_cache)
+    return Engine(
+        loaded,
+        sampler,
+        scheduler,
+        context,
+        seed=seed,
+        speculation=speculation,
+        prefix_cache=prefix_cache,
+        recommended=recommended,
+    )
 
 
 def _cache_manager(model: Model, budget: int, max_batch_size: int) -> BlockManager | StateManager:

@@ -53,6 +53,8 @@ def random_request(number: int) -> Request:
     fields = {"seed": number, "max_tokens": chance.randint(3, 9)}
     for option in chance.sample(OPTIONS, chance.randint(0, 3)):
         fields |= option(chance)
+    if chance.random() < 0.05:
+        fields = _in_budget(fields)
     if is_invalid := chance.random() < 0.03:
         fields |= chance.choice(INVALID)
     prompt = _tokens(chance, 12) + ([THINK] if "thinking_token_budget" in fields else [])
@@ -78,6 +80,13 @@ def _structure(chance: random.Random) -> dict[str, Any]:
         {"grammar": f'root ::= "{{" root "}}" | [a-c]+ "{count}"'},
     ]
     return {"structured_outputs": chance.choice(kinds)}
+
+
+def _in_budget(fields: dict[str, Any]) -> dict[str, Any]:
+    """`finish_in_budget`, without the fields that it refuses."""
+    refused = ("stop", "allowed", "bad", "banned", "no_repeat", "confidence", "repetition_detection", "structured")
+    kept = {name: value for name, value in fields.items() if not name.startswith(refused)}
+    return kept | {"structured_outputs": {"regex": "[abc ]+[12]", "finish_in_budget": True}}
 
 
 def _thinking(chance: random.Random) -> dict[str, Any]:

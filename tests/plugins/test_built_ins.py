@@ -21,6 +21,7 @@ REQUESTS = [
     SamplingParams(
         structured_outputs={"regex": "[abd]+"}, processors={"golden_token_injector": {"expected_token_ids": RUN}}
     ),
+    SamplingParams(structured_outputs={"regex": "[abd]+(c{99}|e[abd]*)?", "finish_in_budget": True}, max_tokens=90),
 ]
 
 

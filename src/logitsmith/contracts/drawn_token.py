@@ -1,5 +1,6 @@
 """What a processor is told of the token that a step drew, and what it may answer."""
 
+import json
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,6 +38,11 @@ class DrawnToken:
             allowed = f"1 to {limits.MAX_PHRASE_LENGTH:,} printable characters"
             raise ValueError(f"the reason to stop must be {allowed}, got {brief(reason)}")
         self._stop_reason = reason
+
+
+def keep_unchecked(token: DrawnToken, record: list[int]) -> None:
+    """As `keep`, for a built-in that bounds its records itself."""
+    token._record = json.dumps(record, separators=(",", ":"))  # noqa: SLF001
 
 
 def answer_of(token: DrawnToken) -> tuple[Packed, str | None]:

@@ -10,6 +10,7 @@ from logitsmith.params import limits
 from logitsmith.params.bulk import Items, field_keys, limit_unknown_keys
 from logitsmith.params.controls import ConfidenceWindow, LoopPattern, StepSettings
 from logitsmith.params.errors import brief, from_validation_error, refusal
+from logitsmith.params.finishing import check_finishing, finishes_in_budget
 from logitsmith.params.prediction import Prediction
 from logitsmith.params.search import Beam, BestOf, Mh, SearchMethod, Smc
 from logitsmith.params.structured import StructuredOutputs
@@ -227,6 +228,8 @@ class SamplingParams(pydantic.BaseModel):
             raise refusal("min_tokens", self.min_tokens, f"must be at most max_tokens ({self.max_tokens})")
         if self.search:
             _check_search(self)
+        if finishes_in_budget(self):
+            check_finishing(self)
         return self
 
     def replace(self, **changes: Any) -> Self:
@@ -262,6 +265,13 @@ class SamplingParams(pydantic.BaseModel):
 def with_valid(params: SamplingParams, **values: Any) -> SamplingParams:
     """A copy with values that are known to be valid. `replace` would validate every field again, however large."""
     return pydantic.BaseModel.model_copy(params, update=values)
+
+
+def with_real_limit(params: SamplingParams, most_tokens: int) -> SamplingParams:
+    """Tell `finish_in_budget` of a host's own limit on the output, such as the context's end, if that comes first."""
+    if not finishes_in_budget(params) or (params.max_tokens is not None and params.max_tokens <= most_tokens):
+        return params
+    return with_valid(params, max_tokens=most_tokens)
 
 
 def sequence_count(params: SamplingParams) -> int:

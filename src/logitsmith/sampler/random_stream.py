@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from logitsmith.kernels import rng
 
-# For random drafts. A processor's lanes start in the lower half of the 2**32 and count up by one for each number that
-# it draws in a call, so these two at the very top are out of its reach.
+# For random drafts, and for a token that fails its trial. A processor's lanes start in the lower half of the 2**32 and
+# count up by one for each number that it draws in a call, so these two at the very top are out of its reach.
 ACCEPT_LANE = 2**32 - 2
 REDRAW_LANE = 2**32 - 1
 

@@ -7,6 +7,7 @@ from logitsmith.contracts.results import Choice, FinishReason
 from logitsmith.hosts.common.rows import without_placeholders
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
+from logitsmith.params.finishing import reported_reason
 from logitsmith.params.sampling import with_valid
 from logitsmith.sampler import Sampler, Step
 from logitsmith.text.prompts import room_for_output
@@ -62,7 +63,7 @@ class Completion:
 
     def _end_if_due(self, processor_stop: str | None) -> None:
         if self._stops.has_stopped or processor_stop:
-            self.choice.stop_reason = self._stops.stop_reason if self._stops.has_stopped else processor_stop
+            self.choice.stop_reason = reported_reason(self._stops.has_stopped, self._stops.stop_reason, processor_stop)
             self.end("stop")
         elif self.max_tokens is not None and self._stops.length >= self.max_tokens:
             self.end("length")

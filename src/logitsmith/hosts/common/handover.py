@@ -11,6 +11,7 @@ import torch
 
 from logitsmith.hosts.common.rows import force_tokens, select_rows, to_device
 from logitsmith.params import SamplingParams
+from logitsmith.params.finishing import finishes_in_budget
 from logitsmith.params.sampling import in_stages
 from logitsmith.sampler import Processed, Sampler, Step
 
@@ -35,6 +36,12 @@ class Handed(NamedTuple):
 def changed_fields(params: SamplingParams, names: Iterable[str]) -> list[str]:
     """Those of the fields that are not at their default."""
     return sorted(name for name in names if getattr(params, name) != SamplingParams.model_fields[name].default)
+
+
+def refused_fields(params: SamplingParams, left_to_host: Iterable[str]) -> list[str]:
+    """Those of a host's own fields that the request sets. Under `finish_in_budget` we keep `max_tokens` ourselves."""
+    names = changed_fields(params, left_to_host)
+    return [name for name in names if name != "max_tokens" or not finishes_in_budget(params)]
 
 
 def choose_handover(sampler: Sampler, params: SamplingParams, host_fields: Iterable[str] = ()) -> Handover:

@@ -10,7 +10,7 @@ import numpy as np
 
 from logitsmith.contracts.results import Choice
 from logitsmith.hosts.common.completion import Completion, check_params, finish_all
-from logitsmith.hosts.common.handover import changed_fields
+from logitsmith.hosts.common.handover import refused_fields
 from logitsmith.hosts.mlx.draws import Draws
 from logitsmith.hosts.mlx.model import sampler_for
 from logitsmith.params import SamplingParams
@@ -40,7 +40,7 @@ class LogitsAdapter:
         sampler: Sampler | None = None,
     ) -> None:
         check_params(params, "mlx-lm")
-        if names := changed_fields(params, _LEFT_TO_MLX_LM):
+        if names := refused_fields(params, _LEFT_TO_MLX_LM):
             raise refusal(names[0], getattr(params, names[0]), "is left to mlx-lm when a LogitsAdapter is used")
         prompt_ids = prompt_ids.tolist() if hasattr(prompt_ids, "tolist") else prompt_ids
         if not isinstance(prompt_ids, list | tuple) or not prompt_ids:

@@ -13,8 +13,10 @@ from logitsmith.hosts.common import arguments
 from logitsmith.hosts.common.handover import PENALTIES
 from logitsmith.hosts.common.settings import Settings
 from logitsmith.params import InvalidRequest, SamplingParams
+from logitsmith.params.errors import refusal
+from logitsmith.params.finishing import CUTS_SHORT, finishes_in_budget
 from logitsmith.params.hosted import HostedParams
-from logitsmith.params.sampling import in_stages
+from logitsmith.params.sampling import in_stages, with_valid
 from logitsmith.registry.registry import Registry
 
 _SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "logit_bias", "ignore_eos", *PENALTIES)
@@ -61,7 +63,7 @@ class Translator:
         # The scheduler also gives some requests a grammar that they did not ask for, as for strict thinking.
         has_grammar = getattr(request, "grammar", None) or any(getattr(sglang_params, name) for name in _GRAMMARS)
         stop_token_ids = () if sglang_params.ignore_eos else sglang_params.stop_token_ids or ()  # as SGLang's rule
-        return HostedParams(
+        params = HostedParams(
             **arguments.own_fields(given, _REFUSED),
             **shared,
             seed=_seed(sglang_params),
@@ -70,6 +72,7 @@ class Translator:
             extra_args=self._extra_args(given, sglang_params.n) or None,
             edited_by="SGLang's grammar" if has_grammar else "",
         )
+        return _with_limit(params, sglang_params) if finishes_in_budget(params) else params
 
     def _extra_args(self, given: dict[str, Any], choices: int) -> dict[str, Any]:
         public = {key: value for key, value in given.items() if not key.startswith("__")}  # SGLang adds its own
@@ -89,6 +92,16 @@ def vocabulary_options(model_config: Any, tokenizer: Any) -> dict[str, Any]:
         eos_token_ids |= {tokenizer.eos_token_id, *(tokenizer.additional_stop_token_ids or ())} - {None}
     in_range = sorted(token for token in eos_token_ids if 0 <= token < size)
     return {"vocab_size": size, "tokenizer": tokenizer, "eos_token_ids": in_range}
+
+
+def _with_limit(params: HostedParams, sglang_params: Any) -> SamplingParams:
+    """SGLang's scheduler has cut `max_new_tokens` to the context by the first step. Its front end may have none."""
+    conflicts = {"stop": sglang_params.stop_strs, "stop_regex": sglang_params.stop_regex_strs}
+    if name := next((name for name, value in conflicts.items() if value), None):
+        raise refusal(name, conflicts[name], CUTS_SHORT)
+    if params.edited_by:
+        raise InvalidRequest(f"custom_params: finish_in_budget cannot follow {params.edited_by}", "custom_params")
+    return with_valid(params, max_tokens=sglang_params.max_new_tokens)
 
 
 def _seed(sglang_params: Any) -> int | None:

@@ -11,7 +11,7 @@ from transformers import LogitsProcessor
 
 from logitsmith.contracts.vocabulary import eos_tuple
 from logitsmith.hosts.common.frames import host_frames
-from logitsmith.hosts.common.handover import Handover, changed_fields, choose_handover, start_hand_over
+from logitsmith.hosts.common.handover import Handover, choose_handover, refused_fields, start_hand_over
 from logitsmith.hosts.common.rows import force_tokens, without_placeholders
 from logitsmith.hosts.transformers.prompts import for_each_prompt, shared_seed, unpadded
 from logitsmith.params import InvalidRequest, SamplingParams
@@ -55,7 +55,7 @@ class LogitsAdapter(LogitsProcessor):
             logger.warning("stop_token_ids cannot end a row: this LogitsAdapter was given no EOS token to end it with")
         registry = Registry(processors)
         for params in self._params:
-            if names := changed_fields(params, _LEFT_TO_GENERATE):
+            if names := refused_fields(params, _LEFT_TO_GENERATE):
                 raise refusal(names[0], getattr(params, names[0]), "is left to generate() when a LogitsAdapter is used")
             registry.resolve(params)  # refuses a bad config now, though there is no sampler until scores give its width
         self._options = {"tokenizer": tokenizer, "processors": registry, "seed": shared_seed()}

@@ -13,6 +13,7 @@ from logitsmith.hosts.transformers.hooks import DecodeHooks, Row
 from logitsmith.hosts.transformers.prompts import for_each_prompt, shared_seed, unpadded
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
+from logitsmith.params.sampling import with_real_limit
 from logitsmith.sampler import Sampler
 
 # Arguments of generate() that SamplingParams replaces, and the classes that generate() makes of them.
@@ -63,6 +64,7 @@ def decode(
         mask = model_kwargs.get("decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask")
         rows = _rows(sampling_params, unpadded(input_ids, mask), config.num_return_sequences or 1)
         criteria = _criteria(stopping_criteria, rows, given, config, input_ids.shape[1])
+        rows = _within_length(rows, criteria, input_ids.shape[1])
         with DecodeHooks(rows, make_sampler if sampler is None else lambda _: sampler, criteria, config) as hooks:
             steps = LogitsProcessorList([*_kept_processors(logits_processor, given), hooks.logits_processor])
             stops = StoppingCriteriaList([*(each for each in criteria if _is_length(each)), hooks.stopping_criterion])
@@ -118,6 +120,14 @@ def _criteria(prepared: StoppingCriteriaList, rows: list[Row], given: dict[str, 
         criteria = [each for each in criteria if each in own or not _is_length(each)]
         criteria.append(transformers.MaxLengthCriteria(width + max(limits)))
     return StoppingCriteriaList(criteria)
+
+
+def _within_length(rows: list[Row], criteria: StoppingCriteriaList, width: int) -> list[Row]:
+    """Rows that share their parameters still do, since they count as one request."""
+    if not (lengths := [each.max_length for each in criteria if _is_length(each)]):
+        return rows
+    limited = {id(row.params): with_real_limit(row.params, min(lengths) - width) for row in rows}
+    return [row._replace(params=limited[id(row.params)]) for row in rows]
 
 
 def _is_length(criterion: Any) -> bool:

@@ -23,9 +23,10 @@ AFTER_V1_PLUG_INS, AFTER_V2_PLUG_INS = (*PENALTIES, *_DRAW), _DRAW
 
 _APPLIED_BY_VLLM = {
     *(*_MASKS, *PENALTIES, *_DRAW, *in_stages("engine")),
-    *("bad_words", "structured_outputs", "logprobs", "prompt_logprobs"),
+    *("bad_words", "logprobs", "prompt_logprobs"),
 }
 _REFUSED = dict.fromkeys(_APPLIED_BY_VLLM, "is applied by vLLM, so set vLLM's own parameter") | {
+    "structured_outputs": "is applied by vLLM, so set vLLM's own parameter, which has no lenient or finish_in_budget",
     "logprobs_mode": "is set for the whole engine in vLLM, with --logprobs-mode",
     "structured_outputs_after_thinking": "is set for the whole engine in vLLM, with --reasoning-parser",
     "strip_prefix_space": "cannot change the text that vLLM returns",

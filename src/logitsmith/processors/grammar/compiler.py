@@ -15,7 +15,7 @@ from logitsmith.params import limits
 from logitsmith.params.structured import StructuredOutputs
 from logitsmith.processors.grammar import process as processes
 from logitsmith.processors.grammar.budget import MASK_SECONDS
-from logitsmith.processors.grammar.child.messages import Compilation, Forced
+from logitsmith.processors.grammar.child.messages import Compilation, Forced, Hints
 from logitsmith.processors.grammar.child.resources import MEMORY_BYTES
 from logitsmith.processors.grammar.pool import pool_of
 from logitsmith.processors.grammar.process import Ended, Process
@@ -53,10 +53,15 @@ class Grammar:
         process = self._pool.new_process() if is_slow else self._pool.take_spare()
         if is_slow:
             _call(process, "lower_priority", limits.PREPARE_SECONDS)
-        (self.lark, self.first_mask, seconds), growth = self._try(language, process)
+        (lark, self.first_mask, seconds), growth = self._try(language, process)
         self.first_tokens = self.next_tokens(self.first_mask)
         self.first_forced: Forced = _call(process, "first_forced", _WALK_SECONDS, self.id, self.first_mask)
-        self.nbytes = sys.getsizeof(self.lark) + 4 * len(self.first_mask) + 2 * sys.getsizeof(self.endings)
+        hints: Hints | None = None
+        self.first_way: list[int] = []  # a whole text in few tokens, if the language is to finish in a budget
+        if language.finish_in_budget:
+            hints, self.first_way = _call(process, "first_way", limits.PREPARE_SECONDS, self.id, lark, self.endings)
+        self.source = lark, hints  # all that a runner needs
+        self.nbytes = sys.getsizeof(lark) + 4 * len(self.first_mask) + 2 * sys.getsizeof(self.endings)
         if seconds <= SMALL_SECONDS and growth <= SMALL_BYTES:
             if not is_slow:
                 self._pool.put_back(process)
@@ -91,7 +96,7 @@ class Grammar:
         """Spare the first step the wait."""
         runner = self.runner()
         with runner.process.lock, contextlib.suppress(Ended):  # that step would then start the process again
-            runner.load({self.id: self.lark})
+            runner.load({self.id: self.source})
 
     def _try(self, language: StructuredOutputs, process: Process) -> tuple[Compilation, int]:
         """What compiling gave, and the bytes that the process has grown by."""

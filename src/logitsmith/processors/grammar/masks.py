@@ -54,7 +54,7 @@ def _ask_runners(parsers: list[Parser], suspects: set[Parser]) -> None:
 def _send(runner: Runner, group: deque[Parser], suspects: set[Parser]) -> None:
     """If this fails, it empties the group."""
     try:
-        runner.load({parser.grammar.id: parser.grammar.lark for parser in group})
+        runner.load({parser.grammar.id: parser.grammar.source for parser in group})
         runner.send([parser.job() for parser in group])
     except Ended:
         _suspect(group[0], suspects)

@@ -4,7 +4,7 @@ import itertools
 
 from logitsmith.kernels import bitmask
 from logitsmith.processors.grammar.budget import MASK_SECONDS, REPLAY_SECONDS, Budget
-from logitsmith.processors.grammar.child.messages import NOTHING_FORCED, Forced, MaskJob, MaskReply
+from logitsmith.processors.grammar.child.messages import NOTHING_FORCED, Forced, MaskJob, MaskReply, Way, WayJob
 from logitsmith.processors.grammar.compiler import Grammar
 from logitsmith.processors.grammar.runner import NextTokens, Runner
 
@@ -35,12 +35,15 @@ class Parser:
         self._forced: Forced | None = grammar.first_forced  # it came with `_next`, or is None
         self._is_early = False  # whether its mask is for `forced`, and no step has used it yet
         self.job_looks_ahead = False  # whether the job under way does, even if the budget has run out since
+        self._way_job: WayJob | None = None  # asked, and not yet answered
+        self._ways: dict[int, Way] = {}  # the answer, until it is taken
 
     def __del__(self) -> None:
         if self._runner:
             self._runner.ended.append(self.id)
 
     def push(self, token: int) -> None:
+        self._way_job, self._ways = None, {}  # which an interrupt may have left
         if self._is_early:
             self._drop_early_failure()
         if self._rest or token in self.grammar.endings:
@@ -50,6 +53,7 @@ class Parser:
             self._next = None
 
     def pop(self, count: int) -> None:
+        self._way_job, self._ways = None, {}
         if self._is_early:
             self._drop_early_failure()
         from_text = count - len(self._rest)
@@ -71,6 +75,18 @@ class Parser:
         if self._next is None or (self._forced is None and not self._error):
             self._next, self._is_early = None, True
 
+    def want_ways(self, job: WayJob) -> None:
+        """Have the next `compute_masks` find them. Call it only after `allowed`, and before the next token."""
+        self._way_job = job
+
+    def take_ways(self) -> dict[int, Way]:
+        ways, self._ways = self._ways, {}
+        return ways
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._rest)
+
     @property
     def looks_ahead(self) -> bool:
         return self._is_early and self.budget.may_look_ahead
@@ -83,7 +99,7 @@ class Parser:
 
     @property
     def needs_mask(self) -> bool:
-        return self._next is None and self._failure is None
+        return (self._next is None or self._way_job is not None) and self._failure is None
 
     def allowed(self) -> bitmask.Mask:
         """The tokens that may come next. Call it only when no mask is needed."""
@@ -119,7 +135,8 @@ class Parser:
             self._held, self._held_in = 0, starts
         self.job_looks_ahead = self.looks_ahead
         look_ahead_seconds = MASK_SECONDS if self.job_looks_ahead else 0
-        return self.id, self.grammar.id, self._held, self._text[self._held :], self.time_limit, look_ahead_seconds
+        tokens = self._text[self._held :]
+        return self.id, self.grammar.id, self._held, tokens, self.time_limit, look_ahead_seconds, self._way_job
 
     @property
     def time_limit(self) -> float:
@@ -128,14 +145,17 @@ class Parser:
         return MASK_SECONDS + REPLAY_SECONDS * (len(self._text) - self._held) + again
 
     def take(self, reply: MaskReply) -> None:
-        held, number, mask, error, seconds, ahead, _ = reply
+        held, number, mask, error, seconds, ahead, ways, _ = reply
         numbered = self.runner.numbered
         if mask is not None:
             numbered[number] = self.grammar.next_tokens(mask)
         if not self._is_rebuilding:
             self._seconds += seconds
             self.was_slow = self.budget.charge(seconds, len(self._text) - self._held)
-        self._next, self._forced = numbered[number], None
+        if ways is None:
+            self._next, self._forced = numbered[number], None
+        else:
+            self._ways, self._way_job = ways, None
         if ahead:
             self._forced = ahead[0]
             self.budget.charge_look_ahead(ahead[1])

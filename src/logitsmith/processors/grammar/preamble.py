@@ -70,6 +70,20 @@ class Preamble:
             return self._allowed_inside(progress.place.tail)
         return bitmask.only(self._markers.start_ids[progress.opened], self._grammar.size)
 
+    def closing(self, progress: Progress) -> list[int]:
+        """The fewest tokens of the markers after which the answer may start."""
+        place, opened = progress
+        end_ids = self._markers.end_ids[0]
+        if not place.inside:
+            return [*self._markers.start_ids[opened:], *end_ids] if opened else []
+        rests = (end_ids[start:] for start in range(len(end_ids) - 1, 0, -1)) if place.tail else ()
+        return list(next((rest for rest in rests if self._ends_block(place, rest)), end_ids))
+
+    def _ends_block(self, place: Place, tokens: Sequence[int]) -> bool:
+        for token in tokens[:-1]:
+            place, _ = self._markers.advance(place, token)
+        return self._markers.advance(place, tokens[-1])[1] and not self._markers.overshoots(place.tail, tokens[-1])
+
     def _allowed_inside_after(self, tail: bytes) -> bitmask.Mask:
         """Any token but EOS, a stop id, or one with text past the end marker, which the grammar would never see."""
         begun = [tail[start:] for start in range(len(tail))]

@@ -35,6 +35,12 @@ class PrefixSpace:
     def is_blank(self, token: int) -> bool:
         return self._token_bytes[token] == b" " and token not in self._endings
 
+    def before(self, token: int) -> list[int]:
+        """What must come first, for `token` to start the text with all its bytes."""
+        if not self._token_bytes[token].startswith(b" "):
+            return []
+        return [each for each in self._spaced.tolist() if self.is_blank(each)][-1:]
+
     def for_preamble(self, token: int) -> int:
         return self._opener if self._opener is not None and self._opens(token) else token
 

@@ -9,6 +9,7 @@ from logitsmith.contracts import Edits, History, Vocabulary
 from logitsmith.contracts.vocabulary import has_prefix_space
 from logitsmith.kernels import bitmask
 from logitsmith.params import SamplingParams
+from logitsmith.params.finishing import finishes_in_budget
 from logitsmith.params.structured import StructuredOutputs
 from logitsmith.processors.field_processor import GroupedProcessor
 from logitsmith.processors.grammar.budget import budget_of
@@ -44,8 +45,10 @@ class Structured(GroupedProcessor):
 
     @classmethod
     def config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
-        if params.structured_outputs is None:
-            return None
+        return cls._config_of(params) if params.structured_outputs and not finishes_in_budget(params) else None
+
+    @staticmethod
+    def _config_of(params: SamplingParams) -> dict[str, Any]:
         return {
             "language": params.structured_outputs,
             "stop_token_ids": params.stop_token_ids,
@@ -74,7 +77,7 @@ class Structured(GroupedProcessor):
         self._progress: list[Progress | None] = [self._preamble.begin(self.prompt_ids) if self._preamble else None]
         self._answered = 0  # tokens of the answer, which the parser holds
         self._prefix_space = None if (start := self._progress[0]) and start.place.inside else prefix_space
-        self._length = 0  # of the output, which may start with a prefix space that is in neither part
+        self._length = 0  # of the output, which may start with a prefix space that counts as part of the preamble
 
     def edit(self, history: History, edits: Edits) -> None:
         if self._prefix_space and self._length:
@@ -99,34 +102,43 @@ class Structured(GroupedProcessor):
         """Let a value end only if it fits the whole schema. Some hosts never report the ending, so this comes first."""
         if self._whole_schema is None or not self.parser.is_at_possible_end:
             return mask
-        answer = history.output_ids[self._length - self._answered :]
-        if (violation := self._whole_schema.violation(self.vocabulary, answer, self.parser.budget)) is None:
+        if (violation := self._violation(history.output_ids[self._length - self._answered :])) is None:
             return mask
         going_on = mask & self.parser.grammar.no_endings  # a bare number may yet get more digits
         if not going_on.any():
-            raise ValueError(f"the value does not fit its schema: {violation}")
+            raise ValueError(violation)
         return going_on
 
+    def _violation(self, answer: list[int]) -> str | None:
+        cause = self._whole_schema and self._whole_schema.violation(self.vocabulary, answer, self.parser.budget)
+        return f"the value does not fit its schema: {cause}" if cause else None
+
     def accept(self, token_id: int) -> None:
-        first = None if self._length else self._prefix_space
+        progress, parsed = self._after(token_id)
         self._length += 1
+        if parsed is None:
+            self._progress.append(progress)
+        else:
+            self.parser.push(parsed)
+            self._answered += 1
+
+    def _after(self, token_id: int) -> tuple[Progress | None, int | None]:
+        """The preamble's progress after one more token, and the parser's id for that token if it is the answer's."""
+        first, progress = None if self._length else self._prefix_space, self._progress[-1]
         if first and first.is_blank(token_id):
-            return
-        progress = self._progress[-1]
+            return progress, None
         if self._preamble and progress and not self._answered:
             progress, answers = self._preamble.advance(progress, first.for_preamble(token_id) if first else token_id)
             if not answers:
-                self._progress.append(progress)
-                return
-        self.parser.push(first.for_parser(token_id) if first else token_id)
-        self._answered += 1
+                return progress, None
+        return None, first.for_parser(token_id) if first else token_id
 
     def rollback(self, count: int) -> None:
         self._length -= count
         answered = min(count, self._answered)
         self.parser.pop(answered)
         self._answered -= answered
-        del self._progress[max(len(self._progress) - (count - answered), 1) :]
+        del self._progress[len(self._progress) - (count - answered) :]
 
     @classmethod
     def before_edits(cls, processors: Sequence[Self], batch_size: int) -> None:

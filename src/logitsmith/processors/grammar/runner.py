@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from logitsmith.kernels import bitmask
 from logitsmith.params import limits
-from logitsmith.processors.grammar.child.messages import MaskJob, MaskReply
+from logitsmith.processors.grammar.child.messages import Hints, MaskJob, MaskReply
 from logitsmith.processors.grammar.process import Process
 
 FULL_BYTES = 32 * 2**20
@@ -37,13 +37,13 @@ class Runner:
         self._loaded: set[int] = set()
         self._loaded_in = 0  # the start of the process that `_loaded` describes
 
-    def load(self, grammars: dict[int, str]) -> None:
+    def load(self, grammars: dict[int, tuple[str, Hints | None]]) -> None:
         """Start the process if need be, and compile in it those of the grammars that it lacks."""
         self.process.start()
         if self._loaded_in != self.process.starts:
             self._loaded, self._loaded_in = set(), self.process.starts
         for grammar in grammars.keys() - self._loaded:
-            growth = self.process.call(("load", limits.PREPARE_SECONDS, grammar, grammars[grammar]))
+            growth = self.process.call(("load", limits.PREPARE_SECONDS, grammar, *grammars[grammar]))
             self._loaded.add(grammar)
             self._note(growth)
 

@@ -58,6 +58,8 @@ def _check_first_token(sequence: Sequence) -> None:
     try:
         collected.run(0, built_ins, notes={})
     except RowFailure as failure:
+        if isinstance(failure.__cause__, InvalidRequest):
+            raise failure.__cause__ from None
         raise InvalidRequest(str(failure), built_ins[0].name) from failure
     edits = collected.of_row(0)
     names = masking.sources(sequence.plan, edits)

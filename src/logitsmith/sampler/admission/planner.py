@@ -9,7 +9,8 @@ from typing import Any
 
 from logitsmith.contracts import Vocabulary
 from logitsmith.contracts.processor import overrides
-from logitsmith.params import SamplingParams
+from logitsmith.params import InvalidRequest, SamplingParams
+from logitsmith.params.finishing import finishes_in_budget
 from logitsmith.processors.phrases.bad_words import BadWords
 from logitsmith.registry.registry import Registry
 from logitsmith.sampler.admission.futures import SharedResult, complete
@@ -57,6 +58,9 @@ class Planner:
             return known
         if known and (ready := known.ready.join()):
             return known, ready
+        if self._registry.batch_processors and finishes_in_budget(params):
+            cause = "finish_in_budget draws some rows twice, and a BatchProcessor must see each step once"
+            raise InvalidRequest(f"structured_outputs: {cause}", "structured_outputs")
         log_target = target_of(params.extra_args) if self._has_telemetry else None
         make = partial(make_plan, params, self._vocabulary, self._registry.resolve(params), log_target)
         size = _bad_words_size(params) if may_defer else 0

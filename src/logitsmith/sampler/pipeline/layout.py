@@ -4,6 +4,7 @@ import numpy as np
 
 from logitsmith.kernels.backend import Rows
 from logitsmith.kernels.layout import NONE
+from logitsmith.params.finishing import finishes_in_budget
 from logitsmith.sampler.sequence import Sequence
 
 
@@ -26,6 +27,7 @@ class RowLayout:
         self.explained_rows = [row for row in others if owners[row].plan.is_explained]
         self.observed_rows = [row for row in others if owners[row].observers]
         self.observed_top_rows = [row for row in self.observed_rows if owners[row].observed_top > 0]
+        self.finishing_rows = [row for row in self.observed_rows if finishes_in_budget(owners[row].params)]
         self.hidden_stats_rows = [row for row in self.observed_rows if owners[row].has_hidden_stats]
         self.sampling_mask_rows = [row for row in others if owners[row].params.return_sampling_mask]
         self.has_work_after_draw = bool(self.explained_rows or self.observed_rows or self.sampling_mask_rows)

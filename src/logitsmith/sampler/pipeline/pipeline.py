@@ -28,6 +28,7 @@ from logitsmith.sampler.pipeline.observe import TokenObserver
 from logitsmith.sampler.pipeline.sampling_masks import sampling_masks
 from logitsmith.sampler.pipeline.slices import SLICE_LOGITS, copy_rows, sample_in_slices
 from logitsmith.sampler.pipeline.sparse import collect_edits
+from logitsmith.sampler.pipeline.trial import Trials
 from logitsmith.sampler.sequence import Sequence
 from logitsmith.sampler.step import PendingProcessed, Processed, Step, StepResult, Stop, blank
 
@@ -46,6 +47,7 @@ class Pipeline:
     ) -> None:
         self._backend, self._state, self._dense, self._telemetry = backend, state, dense, telemetry
         self._tokens = TokenObserver(backend, state, vocabulary)
+        self._trials = Trials(backend, state, partial(_run_processors, state, dense))
         self.queue = DeviceQueue()  # always empty with the CPU kernel
         self._backlog = Backlog(state)  # always empty with any other
         self._may_be_plain = is_cpu_kernel(backend) and not dense.has_batch_processors
@@ -122,9 +124,9 @@ class Pipeline:
 
     def run_processors(self, logits: torch.Tensor, inputs: StepInputs) -> None:
         """All that comes before the draw, for the rows whose slots are not NONE."""
-        if inputs.layout.sparse_rows:
-            collect_edits(logits, self._state, inputs)
-        self._dense.run(logits, inputs, Stage.FINAL)
+        if inputs.layout.finishing_rows:
+            self._trials.run(logits, inputs)
+        _run_processors(self._state, self._dense, logits, inputs)
 
     def observe(self, logits: torch.Tensor, inputs: StepInputs, outcome: Outcome) -> None:
         """All that comes between the draw and the commit."""
@@ -198,6 +200,8 @@ class Pipeline:
         self, stage: Stage, draws: bool, logits: torch.Tensor, inputs: StepInputs
     ) -> tuple[torch.Tensor, Any, Any]:
         """The rows, their status, and the token of each that was also drawn from. A device keeps the status."""
+        if inputs.layout.finishing_rows:
+            self._trials.run(logits, inputs)
         if inputs.layout.sparse_rows:
             collect_edits(logits, self._state, inputs)
         drawing = inputs.rows_only_we_can_draw() if draws else []
@@ -254,3 +258,9 @@ class Pipeline:
         result = self._finish(inputs, drafts, commit, outcome)
         result.withdrawn.extend(withdrawn)
         return result
+
+
+def _run_processors(state: State, dense: DenseProcessors, logits: torch.Tensor, inputs: StepInputs) -> None:
+    if inputs.layout.sparse_rows:
+        collect_edits(logits, state, inputs)
+    dense.run(logits, inputs, Stage.FINAL)

@@ -39,6 +39,7 @@ def sample_with_rejection(
     slots, settings = inputs.rows.slots, state.slots[inputs.rows.slots]
     # A greedy row accepts its one token and redraws to it, so the kernel's draw is already the answer.
     is_random = (slots != NONE) & (settings["temperature"] > 0)
+    is_random[inputs.layout.finishing_rows] = False  # only the kernel's token has had a trial, and it too follows q
     rows = [row for row in np.flatnonzero(is_random).tolist() if row in draft_probs.drafts]
     # The kernel draws from those rows only if they ask for values that it reports, such as the likeliest tokens.
     drawing, reports = slots.copy(), (settings["logprobs"] != NONE) | (settings["stats"] != 0)
@@ -76,8 +77,13 @@ def _choose(sequence: Sequence, q: torch.Tensor, draft: Draft, distributions: to
         return NONE
     if not sums.any():  # rounding has left the draft's distribution at or above q everywhere
         excess, sums = q, _block_sums(q)
-    block, share = _pick(sums, stream.uniform(position, REDRAW_LANE))
-    return block * _BLOCK + _pick(excess[block * _BLOCK : (block + 1) * _BLOCK].cpu().numpy(), share)[0]
+    return draw_from(excess, stream.uniform(position, REDRAW_LANE), sums)
+
+
+def draw_from(weights: torch.Tensor, uniform: float, sums: NDArray[np.float32] | None = None) -> int:
+    """A token, with a chance in proportion to its weight. `sums` are the blocks', if they are known."""
+    block, share = _pick(_block_sums(weights) if sums is None else sums, uniform)
+    return block * _BLOCK + _pick(weights[block * _BLOCK : (block + 1) * _BLOCK].cpu().numpy(), share)[0]
 
 
 def _block_sums(weights: torch.Tensor) -> NDArray[np.float32]:

@@ -12,6 +12,8 @@ from logitsmith.hosts.vllm import config
 from logitsmith.hosts.vllm.searching.rounds import Rounds
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
+from logitsmith.params.finishing import reported_reason
+from logitsmith.params.sampling import with_real_limit
 from logitsmith.search import Found, Path, Search, longest_output, proposal
 from logitsmith.text.calls import prompts_with_params, with_position
 from logitsmith.text.prompts import PromptEncoder, room_for_output
@@ -79,6 +81,7 @@ def _request(prompt: Any, params: Any, encoder: PromptEncoder, vocabulary: Vocab
     (prompt_ids, _), params = encoder.encode(prompt), encoder.params_for(prompt, params)
     seed = random.SystemRandom().getrandbits(63) if params.seed in (None, -1) else params.seed
     length = longest_output(params, room_for_output(context, prompt_ids, (), params))
+    params = with_real_limit(params, length)
     return _Request(prompt_ids, params, seed, Search(params, vocabulary, (), length, seed))
 
 
@@ -131,6 +134,6 @@ def _choice(index: int, found: Found, params: SamplingParams, vocabulary: Vocabu
         path.token_ids,
         path.details,
         finish_reason="stop" if path.has_stopped else "length",
-        stop_reason=stops.stop_reason if stops.has_stopped else path.stop_reason,
+        stop_reason=reported_reason(stops.has_stopped, stops.stop_reason, path.stop_reason),
         score=found.score,
     )

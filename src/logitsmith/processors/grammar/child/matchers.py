@@ -11,8 +11,10 @@ from llguidance import LLMatcher
 
 from logitsmith.processors.grammar.child import resources
 from logitsmith.processors.grammar.child.look_ahead import LookAhead
-from logitsmith.processors.grammar.child.messages import NOTHING_FORCED, Compilation, Forced, MaskJob, MaskReply
+from logitsmith.processors.grammar.child.messages import NOTHING_FORCED, Compilation, Forced, Hints, MaskJob, MaskReply
 from logitsmith.processors.grammar.child.walk import Walk
+from logitsmith.processors.grammar.child.ways.finder import WayFinder, hints_for
+from logitsmith.processors.grammar.child.ways.speller import Speller
 from logitsmith.processors.grammar.source import lark_source, reason
 
 # The copies of a matcher share one lexer, and a lexer that runs out of fuel or states breaks them all for good. So the
@@ -36,10 +38,13 @@ class Matchers:
     _tokenizer: llguidance.LLTokenizer
     _walk: Walk
     _look_ahead: LookAhead
+    _speller: Speller
     _special_ids: set[int]
+    _eos_token: int
 
     def __init__(self) -> None:
         self._starts: dict[int, LLMatcher] = {}  # by grammar
+        self._finders: dict[int, WayFinder] = {}  # by grammar, for those that must finish in a budget
         self._sequences: dict[int, tuple[LLMatcher, list[int]]] = {}  # a matcher, and the tokens that it holds
         # By grammar and mask. Most masks come again and again, as inside a string or before a key.
         self._numbers: dict[tuple[int, bytes], int] = {}
@@ -74,6 +79,7 @@ class Matchers:
         self._special_ids = set(special_token_ids) - {eos_token_id}
         self._walk = Walk(tokens, set(special_token_ids), eos_token_id)
         self._look_ahead = LookAhead(tokens, set(special_token_ids))
+        self._speller, self._eos_token = Speller(tokens[:eos_token_id], self._special_ids), eos_token_id
         self.start_measuring()
 
     def load_validator(self) -> None:
@@ -117,15 +123,32 @@ class Matchers:
         deadline = time.thread_time() + _LOOK_AHEAD_SECONDS
         return self._look_ahead.forced(self._starts[grammar], first_mask, deadline) or NOTHING_FORCED
 
-    def load(self, grammar: int, lark: str) -> int:
+    def first_way(self, grammar: int, lark: str, endings: frozenset[int]) -> tuple[Hints, list[int]]:
+        """The grammar's hints, and the fewest tokens found that make a whole text of it."""
+        hints = hints_for(lark, endings, self._speller, self._eos_token, self._start_of_pattern)
+        way = WayFinder(hints, self._speller, self._eos_token).first_way(self._starts[grammar])
+        if way is None:
+            raise ValueError("finish_in_budget cannot be kept, since no short way to finish this language was found")
+        return hints, way
+
+    def load(self, grammar: int, lark: str, hints: Hints | None) -> int:
         """Compile a grammar unless this process has it. Returns the bytes that the process has grown by."""
         if grammar not in self._starts:
             self._compile(grammar, lark)
+        if hints:
+            self._finders[grammar] = WayFinder(hints, self._speller, self._eos_token)
         return self._growth()
+
+    def _start_of_pattern(self, pattern: str) -> LLMatcher:
+        language = SimpleNamespace(regex=pattern)
+        return self._start_of(lark_source(language, self._special_ids))
+
+    def _start_of(self, lark: str) -> LLMatcher:
+        return LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
 
     def _compile(self, grammar: int, lark: str) -> bytes:
         """Returns the first mask."""
-        start = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
+        start = self._start_of(lark)
         first_mask = start.compute_bitmask()  # some faults show only now
         if faults := [start.get_error()] if start.is_error() else start.get_grammar_warnings():
             raise ValueError(f"cannot be enforced: {reason(faults[0])}")
@@ -142,14 +165,15 @@ class Matchers:
         self._make_room(sum(len(job[3]) for job in jobs))
         replies: list[MaskReply] = []
         unsent_seconds, look_ahead_left = 0.0, _LOOK_AHEAD_SECONDS
-        for sequence, grammar, kept, tokens, seconds, look_ahead_seconds in jobs:
+        for sequence, grammar, kept, tokens, seconds, look_ahead_seconds, way_job in jobs:
             if mark is not None:
                 mark[0] = sequence
             resources.limit_time(seconds)
             began = time.thread_time()
             matcher, held = self._rewound(sequence, grammar, kept)
             held += tokens[: matcher.try_consume_tokens(tokens)] if tokens else ()
-            mask = matcher.compute_bitmask() if len(held) == kept + len(tokens) else b""
+            mask = matcher.compute_bitmask() if len(held) == kept + len(tokens) and not way_job else b""
+            ways = self._finders[grammar].ways(matcher, way_job) if way_job else None
             number, new_mask = self._numbered(grammar, mask)
             error, is_last = matcher.get_error(), sequence == jobs[-1][0]
             spent, ahead = time.thread_time() - began, None
@@ -158,7 +182,7 @@ class Matchers:
                 ahead = self._forced(grammar, matcher, mask, look_ahead_left)
                 look_ahead_left -= ahead[1]
             growth = self._growth() if is_last else 0
-            replies.append((len(held), number, new_mask, error and reason(error), spent, ahead, growth))
+            replies.append((len(held), number, new_mask, error and reason(error), spent, ahead, ways, growth))
             unsent_seconds += spent
             if mark is None or is_last or error or unsent_seconds > _HOLD_SECONDS:
                 yield replies

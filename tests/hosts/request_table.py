@@ -165,6 +165,7 @@ REFUSED_IN_VLLM = [
     (ours(top_n_sigma=-1), "top_n_sigma: must be greater"),
     (ours(tpo_p=1), "tpo_p: unknown field"),
     (ours(top_p=0.5), "is applied by vLLM"),
+    (ours(structured_outputs={"regex": "a", "finish_in_budget": True}), "has no lenient or finish_in_budget"),
     (ours(search={"method": "beam"}), "call logitsmith.hosts.vllm.search"),
     (ours(prediction="a"), "only in logitsmith's own engine"),
     (ours(stats=True), "cannot be returned through vLLM"),

@@ -10,6 +10,7 @@ from scipy.stats import chisquare
 
 from logitsmith import InvalidRequest, Sampler, SamplingParams
 from logitsmith.batch import BatchProcessor
+from logitsmith.processors.grammar.budget import Budget
 from tests.processors.toy import Toy, sentence_piece
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -43,6 +44,7 @@ LANGUAGES = [
     ({"regex": "(ab|cd)*e(f+g)+h"}, "(ab|cd)*e(f+g)+h"),
     ({"choice": ["a very long answer", "maybe so", "zoo"]}, "a very long answer|maybe so|zoo"),
     ({"grammar": 'root ::= "(" root ")" | [a-c]+ "!"'}, r"(\(*)[a-c]+!\)*"),
+    ({"grammar": "start: /x+/ <[97]> <[98]>"}, "x+ab"),
     ({"grammar": CALL}, r'.*(<tool>\{"a": ?1\}<pad>)+'),
     ({"grammar": 'start: head /[0-9]+/ "</c>"\nhead[lazy]: /(.|\\n)*/ "<c>"'}, ".*<c>[0-9]+</c>"),
 ]
@@ -226,6 +228,15 @@ def test_verify_gives_the_tokens_of_steps(toy, has_probabilities):
     assert (verified.token_ids, verified.stopped) == ([expected], {"a": "budget"})
 
 
+def test_a_request_that_has_no_time_to_search_follows_the_known_way(toy, monkeypatch):
+    def begin_ways(budget, rows, has_neighbours):
+        budget.row_allowance, budget.way_seconds = 1, 0
+
+    monkeypatch.setattr(Budget, "begin_ways", begin_ways)
+    text, reason = greedy(toy, {"json": SCHEMAS["expensive option"]}, 1000, ["b", "]", "}", '"'])
+    assert (json.loads(text).keys(), reason) == ({"z"}, "budget")
+
+
 def test_a_resumed_output_is_finished_or_fails_before_its_first_token(toy):
     assert greedy(toy, {"json": {}}, 8, ["x"], output='[["ab') == ('"]]', "budget")
     toy.start(**in_budget({"json": {}}, 7, output='[["ab'))
@@ -259,6 +270,12 @@ def test_a_closed_value_is_held_to_a_lenient_schema(toy):
 def test_what_cannot_be_guaranteed_is_refused(toy, fields, message):
     with pytest.raises(InvalidRequest, match=message):
         toy.start(**in_budget({"regex": "x{5}"}, 9) | fields)
+
+
+def test_parameters_pickled_before_the_option_existed_still_work(toy):
+    params = SamplingParams(structured_outputs={"regex": "x"})
+    del params.structured_outputs.__dict__["finish_in_budget"], params.structured_outputs.__dict__["lenient"]
+    assert pickle.loads(pickle.dumps(params)) == SamplingParams(structured_outputs={"regex": "x"})
 
 
 def test_a_sampler_with_a_batch_processor_refuses_it(toy):

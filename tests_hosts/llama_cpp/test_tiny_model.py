@@ -231,3 +231,10 @@ def test_a_chats_grammars_are_refused(plain):
 def test_a_bad_prompt_is_refused(plain, prompt, message):
     with pytest.raises(InvalidRequest, match=message):
         tokens(plain, prompt)
+
+
+def test_finish_in_budget_keeps_the_calls_max_tokens(plain):
+    language = {"regex": "a{2,}[0-9]{3}", "finish_in_budget": True}
+    params = SamplingParams(structured_outputs=language, logit_bias={plain.tokenize(b"a", False)[0]: 100})
+    (choice,) = plain.create_completion(PROMPTS[0], max_tokens=9, sampling_params=params)["choices"]
+    assert choice["text"][:6] == "a" * 6 and choice["text"][6:].isdigit() and choice["finish_reason"] == "stop"

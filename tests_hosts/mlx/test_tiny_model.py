@@ -202,3 +202,11 @@ def test_the_adapter_refuses_what_it_cannot_follow(loaded):
         streamed(loaded, [1, *[5] * LENGTH, 7, 8], adapter)  # as for a chat's next turn
     with pytest.raises(ValueError, match="not the one that logitsmith drew"):
         adapter.finish([5, 6])
+
+
+def test_the_adapter_keeps_max_tokens_for_finish_in_budget(loaded):
+    language = {"regex": "a{2,}[0-9]{3}", "finish_in_budget": True}
+    fields = {"structured_outputs": language, "max_tokens": 9, "logit_bias": {loaded[1].encode("a")[0]: 100}}
+    adapter = adapter_for(loaded, [1], fields)
+    choice = adapter.finish(response.token for response in streamed(loaded, [1], adapter, max_tokens=20))
+    assert choice.text[:6] == "a" * 6 and choice.text[6:].isdigit() and choice.stop_reason == "budget"

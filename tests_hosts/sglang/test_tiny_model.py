@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from logitsmith import SamplingParams
 from tests.hosts import parts
 from tests.hosts.parts import VOCAB
 from tests.hosts.request_table import LONG, Request, by_name, outcomes_in_llm
@@ -14,6 +15,7 @@ from tests_hosts.sglang.table import TAKEN, in_sglang, last_events, outcome
 GREEDY = {"temperature": 0, "max_tokens": 10}
 DOUBT = {"seed": 5, "top_p": 0.9, "max_tokens": 24, "processors": {"doubt": {}}}
 STOCK = {"temperature": 0, "max_new_tokens": 10}
+IN_BUDGET = {"structured_outputs": {"regex": "[a-z]+[0-9]{3}", "finish_in_budget": True}}
 LETTERS = parts.tokenizer_with_end()
 
 
@@ -36,6 +38,13 @@ def test_records_survive_retraction_beside_a_request_that_is_not_ours(server):
     assert any(reply["meta_info"]["num_retractions"] for reply in ours)
     assert [reply["output_ids"] for reply in ours] == [expected.tokens(each, DOUBT) for each in PROMPTS[1:]]
     assert stock["output_ids"][:10] == expected.tokens(PROMPTS[0], GREEDY)
+
+
+def test_finish_in_budget_keeps_max_new_tokens(server, llm):
+    fields = IN_BUDGET | {"seed": 1, "max_tokens": 9, "logit_bias": {LETTERS.encode("a")[0]: 100}}
+    (reply,) = server.generate(PROMPTS[:1], in_sglang(fields))
+    assert reply["output_ids"] == llm.generate(PROMPTS[:1], SamplingParams(**fields))[0].choices[0].token_ids
+    assert reply["meta_info"]["finish_reason"]["reason"] == "budget"
 
 
 def test_a_processors_name_turns_it_on_and_other_keys_are_left_alone(server):
@@ -148,6 +157,9 @@ def test_an_aborted_request_frees_its_id_and_its_key(server, valkey):
         (in_sglang({"edited_by": "nothing"}), "unknown field"),
         (in_sglang({"bad_words_ids": [[VOCAB]]}), "bad_words_ids"),
         (in_sglang({"structured_outputs": {"regex": "("}}), "structured_outputs"),
+        (in_sglang(IN_BUDGET | {"stop": ["a"]}), "stop: could cut the value short"),
+        (in_sglang(IN_BUDGET) | {"regex": "a+"}, "finish_in_budget cannot follow SGLang's grammar"),
+        (in_sglang(IN_BUDGET | {"max_tokens": 3}), "max_tokens: must be at least 4"),
         (in_sglang({"processors": {"absent": {}}}), "must name one of"),
         (in_sglang({"processors": {"fail_at": {"position": -1}}}), "cannot fail before it starts"),
         (in_sglang({"search": {"method": "beam"}}), "cannot run in SGLang"),

@@ -271,7 +271,7 @@ def with_real_limit(params: SamplingParams, most_tokens: int) -> SamplingParams:
     """Tell `finish_in_budget` of a host's own limit on the output, such as the context's end, if that comes first."""
     if not finishes_in_budget(params) or (params.max_tokens is not None and params.max_tokens <= most_tokens):
         return params
-    return with_valid(params, max_tokens=most_tokens)
+    return with_valid(params, max_tokens=most_tokens, min_tokens=min(params.min_tokens, most_tokens))
 
 
 def sequence_count(params: SamplingParams) -> int:

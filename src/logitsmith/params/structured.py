@@ -58,5 +58,9 @@ class StructuredOutputs(pydantic.BaseModel):
             raise ValueError("must hold exactly one of json, json_object, regex, choice and grammar")
         return self
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle from an earlier release lacks the options."""
+        super().__setstate__(state | {"__dict__": dict.fromkeys(_OPTIONS, False) | state["__dict__"]})
+
     def __deepcopy__(self, memo: Any = None) -> Self:
         return self.__copy__()  # a deep copy of frozen data could be changed

@@ -8,7 +8,7 @@ from logitsmith.hosts.common.rows import without_placeholders
 from logitsmith.params import SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.params.finishing import reported_reason
-from logitsmith.params.sampling import with_valid
+from logitsmith.params.sampling import with_real_limit, with_valid
 from logitsmith.sampler import Sampler, Step
 from logitsmith.text.prompts import room_for_output
 from logitsmith.text.stops import StopChecker
@@ -85,6 +85,7 @@ def finish_all(completions: Iterable[Completion]) -> None:
 def within_context(params: SamplingParams, context: int, prompt_ids: Sized, output_ids: Sized = ()) -> SamplingParams:
     """`params` with a `max_tokens` that fits, or a refusal if no token does."""
     room = room_for_output(context, prompt_ids, output_ids, params)
+    params = with_real_limit(params, room)
     return (
         params if params.max_tokens is not None and params.max_tokens <= room else with_valid(params, max_tokens=room)
     )

@@ -16,7 +16,7 @@ from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
 from logitsmith.params.finishing import CUTS_SHORT, finishes_in_budget
 from logitsmith.params.hosted import HostedParams
-from logitsmith.params.sampling import in_stages, with_valid
+from logitsmith.params.sampling import in_stages, with_real_limit
 from logitsmith.registry.registry import Registry
 
 _SAME_NAMES = ("temperature", "top_k", "top_p", "min_p", "logit_bias", "ignore_eos", *PENALTIES)
@@ -101,7 +101,7 @@ def _with_limit(params: HostedParams, sglang_params: Any) -> SamplingParams:
         raise refusal(name, conflicts[name], CUTS_SHORT)
     if params.edited_by:
         raise InvalidRequest(f"custom_params: finish_in_budget cannot follow {params.edited_by}", "custom_params")
-    return with_valid(params, max_tokens=sglang_params.max_new_tokens)
+    return params if sglang_params.max_new_tokens is None else with_real_limit(params, sglang_params.max_new_tokens)
 
 
 def _seed(sglang_params: Any) -> int | None:

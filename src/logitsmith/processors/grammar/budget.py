@@ -32,20 +32,34 @@ class Budget:
         self._debt = self._earlier_debt = 0.0  # now, and when this step began
         self.credit = CREDIT_SECONDS  # in this step
         self._late_steps = 0  # in a row, before this one
-        self._look_ahead_debt = 0.0
+        self._look_ahead_debt = self._way_debt = 0.0
+        self.way_seconds = 0.0  # after which a row's search for ways to finish gives up
 
     def begin_step(self, rows: int, *, has_neighbours: bool) -> None:
+        self._allow(rows, has_neighbours)
+        self.timeouts = 0
+        if self.is_overdrawn:  # the rows that ran the debt up have failed
+            self._debt = 0
+        self._late_steps = self._late_steps + 1 if self._debt > self._earlier_debt else 0
+        self._earlier_debt, self.credit = self._debt, CREDIT_SECONDS
+
+    def begin_ways(self, rows: int, *, has_neighbours: bool) -> None:
+        """Searches for ways to finish have a debt of their own, for which they are cut short and no sequence fails."""
+        self._allow(rows, has_neighbours)
+        self.way_seconds = min(self.row_allowance + max(CREDIT_SECONDS - self._way_debt, 0) / rows, MASK_SECONDS / 2)
+
+    def _allow(self, rows: int, has_neighbours: bool) -> None:
         allowance = FIRST_ROW_SECONDS + OTHER_ROW_SECONDS * (rows - 1)
         if has_neighbours or self._is_search:  # beams get a call of their own, though other requests wait for it
             allowance = min(allowance, max(ALL_ROWS_SECONDS, LEAST_ROW_SECONDS * rows))
         else:
             allowance += ALONE_SECONDS
         self.row_allowance = self._scale * allowance / rows
-        self.timeouts = 0
-        if self.is_overdrawn:  # the rows that ran the debt up have failed
-            self._debt = 0
-        self._late_steps = self._late_steps + 1 if self._debt > self._earlier_debt else 0
-        self._earlier_debt, self.credit = self._debt, CREDIT_SECONDS
+
+    def charge_ways(self, seconds: float, tokens: int) -> bool:
+        """As `charge`. Only time past the point of giving up counts as a mask's, since there the grammar is slow."""
+        self._way_debt = max(self._way_debt + min(seconds, self.way_seconds) - self.row_allowance, 0)
+        return seconds > self.way_seconds and self.charge(seconds - self.way_seconds, tokens)
 
     def charge(self, seconds: float, tokens: int) -> bool:
         """Count a mask that came after `tokens` new tokens, and say whether it took more than its share."""

@@ -145,7 +145,7 @@ class Finishing(Structured):
 
 
 def complete_trials(processors: Sequence[Finishing], batch_size: int | None) -> None:
-    """The runners answer for all rows at once, under the limits on masks."""
-    compute_masks([processor.parser for processor in processors], batch_size)
+    """The runners answer for all rows at once, as they do for masks."""
+    compute_masks([processor.parser for processor in processors], batch_size, for_ways=True)
     for processor in processors:
         processor.take_ways()

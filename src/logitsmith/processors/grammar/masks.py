@@ -10,13 +10,17 @@ from logitsmith.processors.grammar.process import Ended
 from logitsmith.processors.grammar.runner import Runner, shrink_largest
 
 
-def compute_masks(parsers: list[Parser], batch_size: int | None) -> None:
-    """Leave each parser with its next mask, or the cause of its failure. `batch_size` is in sequences, if known."""
+def compute_masks(parsers: list[Parser], batch_size: int | None, *, for_ways: bool = False) -> None:
+    """Leave each parser with its next mask, or the cause of its failure. `batch_size` is in sequences, if known.
+
+    `for_ways` is for a later call in the same step, in which the parsers want ways to finish.
+    """
     asked = [parser for parser in parsers if parser.needs_mask]
     owned = Counter(parser.budget for parser in parsers)
     budgets = Counter(parser.budget for parser in asked)
     for budget, rows in budgets.items():
-        budget.begin_step(rows, has_neighbours=owned[budget] != batch_size)
+        begin = budget.begin_ways if for_ways else budget.begin_step
+        begin(rows, has_neighbours=owned[budget] != batch_size)
     waiting, suspects = asked, set[Parser]()
     while waiting:  # once, unless a process ends
         _ask_runners(waiting, suspects)

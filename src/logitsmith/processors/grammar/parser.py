@@ -136,7 +136,8 @@ class Parser:
         self.job_looks_ahead = self.looks_ahead
         look_ahead_seconds = MASK_SECONDS if self.job_looks_ahead else 0
         tokens = self._text[self._held :]
-        return self.id, self.grammar.id, self._held, tokens, self.time_limit, look_ahead_seconds, self._way_job
+        ways = self._way_job and (self._way_job, self.budget.way_seconds)
+        return self.id, self.grammar.id, self._held, tokens, self.time_limit, look_ahead_seconds, ways
 
     @property
     def time_limit(self) -> float:
@@ -151,7 +152,8 @@ class Parser:
             numbered[number] = self.grammar.next_tokens(mask)
         if not self._is_rebuilding:
             self._seconds += seconds
-            self.was_slow = self.budget.charge(seconds, len(self._text) - self._held)
+            charge = self.budget.charge if ways is None else self.budget.charge_ways
+            self.was_slow = charge(seconds, len(self._text) - self._held)
         if ways is None:
             self._next, self._forced = numbered[number], None
         else:

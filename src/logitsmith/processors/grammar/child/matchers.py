@@ -173,7 +173,7 @@ class Matchers:
             matcher, held = self._rewound(sequence, grammar, kept)
             held += tokens[: matcher.try_consume_tokens(tokens)] if tokens else ()
             mask = matcher.compute_bitmask() if len(held) == kept + len(tokens) and not way_job else b""
-            ways = self._finders[grammar].ways(matcher, way_job) if way_job else None
+            ways = self._finders[grammar].ways(matcher, *way_job) if way_job else None
             number, new_mask = self._numbered(grammar, mask)
             error, is_last = matcher.get_error(), sequence == jobs[-1][0]
             spent, ahead = time.thread_time() - began, None

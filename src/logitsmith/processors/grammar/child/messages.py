@@ -16,8 +16,9 @@ Way = tuple[list[int], bool]
 WayJob = tuple[list[int], int, list[int], bool]
 
 # A sequence, its grammar, how many of its tokens to keep, the tokens to add, the CPU seconds allowed for its mask,
-# those allowed for looking ahead to the forced text, or 0 if that is not wanted; and any ways, in place of a mask.
-MaskJob = tuple[int, int, int, list[int], float, float, WayJob | None]
+# those allowed for looking ahead to the forced text, or 0 if that is not wanted; and any ways that are wanted in
+# place of a mask, with the CPU seconds after which to give up on them.
+MaskJob = tuple[int, int, int, list[int], float, float, tuple[WayJob, float] | None]
 
 # How many tokens the matcher holds, which is fewer than asked if one did not fit; a number for the next mask, and that
 # mask unless the number stands for it already; the matcher's error, if any; the CPU seconds spent on the mask; the

@@ -1,5 +1,7 @@
 """The ways to finish one grammar. Each is checked on a matcher before it is given out, so none is ever wrong."""
 
+import math
+import time
 from collections.abc import Callable
 
 from llguidance import LLMatcher
@@ -17,12 +19,15 @@ _MOST_EFFORT, _LEAST_EFFORT, _EFFORT_PER_TOKEN = 1500, 100, 16  # in a step, by 
 _SHORTENING_EFFORT = 60
 _CANDIDATE_EFFORT, _ALL_CANDIDATES_EFFORT = 24, 100
 _MOST_CHARACTERS = 32
+_JOINED_TOKENS = 2  # of a tail, which are spelled again with the text before them
 _TAILS = 8  # one token of the model's seldom gets further along a way than this many of the way's own
 
 
 class WayFinder:
     def __init__(self, hints: Hints, speller: Speller, eos_token: int) -> None:
         self._moves, self._speller, self._eos_token = Moves(hints, speller), speller, eos_token
+        self._named = frozenset(hints.special_ids)
+        self._deadline = math.inf  # of the job under way
 
     def first_way(self, start: LLMatcher) -> list[int] | None:
         """As short as it can be made, since a request whose limit is below it is refused."""
@@ -36,40 +41,40 @@ class WayFinder:
         route = self._search(_EXAMPLE_EFFORT).route(start)
         return self._speller.text(tokens_of(route.turns)) if route else b""
 
-    def ways(self, matcher: LLMatcher, job: WayJob) -> dict[int, Way]:
-        """The job's tokens after which a way fits, each with that way."""
+    def ways(self, matcher: LLMatcher, job: WayJob, seconds: float) -> dict[int, Way]:
+        """The job's tokens after which a way fits, each with that way. Following the known way needs no time."""
+        self._deadline = time.thread_time() + seconds
         known, left, tokens, is_drawn = job
         room = min(left - 1, LONGEST_WAY)
-        if is_drawn:
-            way = self._way_after(matcher, tokens[0], known, room)
-            return {} if way is None else {tokens[0]: way}
+        if not is_drawn:
+            return self._replacements(matcher, tokens, known, room)
+        later = after(matcher, tokens)
+        way = self._way_from(later, known, room) if later else None
+        return {tokens[0]: way} if way else {}
+
+    def _replacements(self, matcher: LLMatcher, tokens: list[int], known: list[int], room: int) -> dict[int, Way]:
         # The known way is out of date only after tokens that no step drew.
         own = self._fitting(matcher, Route([], known), room + 1) or self._way_from(matcher, known, room + 1)
         if own is None:
             return {}
-        found, (steps, _) = self._candidates(matcher, tokens, own[0], room), own
-        if (
-            steps
-            and (later := after(matcher, steps[:1]))
-            and (rest := self._fitting(later, Route([], steps[1:]), room))
-        ):
-            found.setdefault(steps[0], rest)
+        way, _ = own
+        found = self._candidates(matcher, tokens, way, room)
+        if way and (later := after(matcher, way[:1])) and (rest := self._fitting(later, Route([], way[1:]), room)):
+            found.setdefault(way[0], rest)
         return found
 
     def _candidates(self, matcher: LLMatcher, tokens: list[int], known: list[int], room: int) -> dict[int, Way]:
         """Those that soon lead back to the known way. The likeliest come first, and so get the effort."""
         found, effort = {}, _ALL_CANDIDATES_EFFORT
         for token in tokens:
+            if time.thread_time() > self._deadline:
+                break
             search = self._search(allowed := min(effort, _CANDIDATE_EFFORT))
             later = after(matcher, [token])
             if later and (way := self._fitting(later, search.route(later, _tails(known)), room)):
                 found[token] = way
             effort -= allowed - search.effort
         return found
-
-    def _way_after(self, matcher: LLMatcher, token: int, known: list[int], room: int) -> Way | None:
-        later = after(matcher, [token])
-        return self._way_from(later, known, room) if later else None
 
     def _way_from(self, start: LLMatcher, known: list[int], room: int) -> Way | None:
         """Mending the known way is quick. Only if that is too long is a shorter one looked for."""
@@ -105,10 +110,11 @@ class WayFinder:
     def _spelled(self, route: Route) -> list[int]:
         if not route.turns:
             return route.tail
-        return self._speller.respell(tokens_of(route.turns) + route.tail[:2], self._moves.endings) + route.tail[2:]
+        start = tokens_of(route.turns) + route.tail[:_JOINED_TOKENS]
+        return self._speller.respell(start, self._moves.endings, self._named) + route.tail[_JOINED_TOKENS:]
 
     def _search(self, effort: int) -> Search:
-        return Search(self._moves, self._eos_token, effort)
+        return Search(self._moves, self._eos_token, effort, self._deadline)
 
 
 def _tails(known: list[int]) -> list[list[int]]:

@@ -1,8 +1,10 @@
 """A greedy search for the end of a grammar, which steps out of the loops that it falls into.
 
-Its effort is counted in looks at a matcher's options, and not in time, so that every machine finds the same way.
+Its effort is counted in looks at a matcher's options, and not in time, so that every machine finds the same way. Its
+deadline is only for a request that would hold up others.
 """
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import count
@@ -32,8 +34,9 @@ def tokens_of(turns: Sequence[Turn]) -> list[int]:
 
 
 class Search:
-    def __init__(self, moves: Moves, eos_token: int, effort: int) -> None:
-        self._moves, self._eos_token, self.effort = moves, eos_token, effort
+    def __init__(self, moves: Moves, eos_token: int, effort: int, deadline: float) -> None:
+        """`deadline` is in the thread's CPU time."""
+        self._moves, self._eos_token, self.effort, self._deadline = moves, eos_token, effort, deadline
         self._penalties = Counter[Turn]()
         # Cycles that are no loops, such as the items up to `minItems`, and how many more times each is taken on trust.
         self._counted = Counter[tuple[Turn, ...]]()
@@ -45,7 +48,7 @@ class Search:
         while not matcher.is_accepting():
             if ending := next((each for each in endings if matcher.validate_tokens(each) == len(each)), None):
                 return Route(turns, ending[:-1])
-            if self.effort <= 0 or len(turns) == most_turns:
+            if self._is_spent() or len(turns) == most_turns:
                 return None
             options = self._look(matcher)
             if move := self._next_move(matcher, options, tuple(turns[last_seen.get(options, len(turns)) :])):
@@ -69,12 +72,15 @@ class Search:
             if not (forks := {at: moves for at, moves in forks.items() if rank < len(moves)}):
                 return
             for at, moves in forks.items():
-                if self.effort <= 0:
+                if self._is_spent():
                     return
                 head = [*turns[:at], Turn(turns[at].options, moves[rank])]
                 self.effort -= 1
                 if (matcher := after(start, tokens_of(head))) and (rest := self.route(matcher, (), len(turns) - at)):
                     yield head + rest.turns
+
+    def _is_spent(self) -> bool:
+        return self.effort <= 0 or time.thread_time() > self._deadline
 
     def _other_moves(self, turn: Turn) -> list[Move]:
         if len(turn.options) == 1:
@@ -82,6 +88,7 @@ class Search:
         others = [move for move in turn.options if move != turn.move]
         if turn.move in self._moves.closers:
             return others[:2]
+        others = [*others[:1], *others[1:][-1:], *others[1:-1]]  # the last is the least like the move that was made
         return [*self._moves.examples, *others] if len(others) >= MANY else [*others, *self._moves.examples]
 
     def _look(self, matcher: LLMatcher) -> Options:

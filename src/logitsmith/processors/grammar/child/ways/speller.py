@@ -34,12 +34,12 @@ class Speller:
             end -= len(self.tokens[spelled[-1]])
         return spelled[::-1]
 
-    def respell(self, tokens: Iterable[int], endings: Container[int]) -> list[int]:
-        """The same text, with the special tokens left where they are."""
+    def respell(self, tokens: Iterable[int], endings: Container[int], named: Container[int]) -> list[int]:
+        """The same text. Special tokens stay where they are, as do those that a grammar has `named` by id."""
         spelled: list[int] = []
-        for is_special, group in groupby(tokens, self.special.__contains__):
+        for stays, group in groupby(tokens, lambda token: token in self.special or token in named):
             run = list(group)
-            shorter = None if is_special else self.spell(self.text(run), endings)
+            shorter = None if stays else self.spell(self.text(run), endings)
             spelled += shorter if shorter and len(shorter) <= len(run) else run
         return spelled
 

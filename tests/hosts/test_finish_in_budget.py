@@ -5,6 +5,7 @@ import pytest
 
 from logitsmith import SamplingParams
 from logitsmith.hosts.transformers import LogitsAdapter, decode
+from tests import manual
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "null"}}, "required": ["a", "b"]}
 LANGUAGE = {"json": SCHEMA, "finish_in_budget": True}
@@ -39,7 +40,7 @@ def test_an_eos_does_not_hide_the_reason(tiny, letters, inputs):
     language = {"regex": "bc?|ax{9}", "finish_in_budget": True}
     bias = {letters.encode("a")[0]: 100, letters.eos_token_id: 100}
     params = SamplingParams(structured_outputs=language, max_tokens=5, logit_bias=bias)
-    options = {"tokenizer": letters, "return_dict_in_generate": True}
+    options = {"tokenizer": letters, "max_new_tokens": 5, "return_dict_in_generate": True}
     output = tiny.generate(**inputs, custom_generate=decode, sampling_params=params, **options)
     assert letters.batch_decode(output.sequences[:, -2:]) == ["b<eos>"] * 3
     assert output.stop_reasons == ["budget"] * 3
@@ -51,3 +52,7 @@ def test_the_adapter_keeps_max_tokens_itself(tiny, letters, inputs):
     output = tiny.generate(**inputs, logits_processor=[adapter], do_sample=True, max_new_tokens=40)
     check(letters.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
     assert adapter.stop_reasons == dict.fromkeys(range(3), "budget")
+
+
+def test_the_page_runs():
+    assert manual.run("docs/finish-in-budget.md")["choice"].stop_reason == "budget"

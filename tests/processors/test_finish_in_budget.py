@@ -10,6 +10,7 @@ from scipy.stats import chisquare
 
 from logitsmith import InvalidRequest, Sampler, SamplingParams
 from logitsmith.batch import BatchProcessor
+from logitsmith.params.sampling import with_valid
 from logitsmith.processors.grammar.budget import Budget
 from tests.processors.toy import Toy, sentence_piece
 
@@ -270,6 +271,12 @@ def test_a_closed_value_is_held_to_a_lenient_schema(toy):
 def test_what_cannot_be_guaranteed_is_refused(toy, fields, message):
     with pytest.raises(InvalidRequest, match=message):
         toy.start(**in_budget({"regex": "x{5}"}, 9) | fields)
+
+
+def test_a_field_that_an_engine_fills_in_is_refused_too(toy):
+    params = with_valid(SamplingParams(**in_budget({"regex": "x"}, 9)), no_repeat_ngram_size=2)
+    with pytest.raises(InvalidRequest, match="no_repeat_ngram_size: could bar"):
+        toy.sampler.prepare(params)
 
 
 def test_parameters_pickled_before_the_option_existed_still_work(toy):

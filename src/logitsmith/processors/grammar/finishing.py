@@ -10,7 +10,7 @@ from typing import Any
 from logitsmith.contracts import DrawnToken, Edits, History
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
-from logitsmith.params.finishing import STOP_REASON, finishes_in_budget
+from logitsmith.params.finishing import STOP_REASON, check_finishing, finishes_in_budget
 from logitsmith.processors.grammar.child.messages import Way
 from logitsmith.processors.grammar.known_way import KnownWay
 from logitsmith.processors.grammar.masks import compute_masks
@@ -25,7 +25,10 @@ class Finishing(Structured):
 
     @classmethod
     def config_from(cls, params: SamplingParams) -> dict[str, Any] | None:
-        return cls._config_of(params) if finishes_in_budget(params) else None
+        if not finishes_in_budget(params):
+            return None
+        check_finishing(params)  # again, since an engine may have filled fields in without the checks
+        return cls._config_of(params)
 
     def __init__(self) -> None:
         super().__init__()

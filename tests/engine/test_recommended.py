@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from logitsmith import LLM, SamplingParams
 from logitsmith.engine.assembly import load_engine
 from logitsmith.engine.model.recommended import recommended_settings
 
@@ -54,3 +55,17 @@ def test_the_engine_reads_the_file_only_if_asked(folder, tmp_path):
     load_engine(tmp_path)
     with pytest.raises(ValueError, match=r"^generation_config: .*top_p"):
         load_engine(tmp_path, generation_config=True)
+
+
+def test_recommendations_fill_only_what_a_request_leaves_unset(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.2, "top_k": 5}')
+    plain, recommending = LLM(tmp_path), LLM(tmp_path, generation_config=True)
+
+    def tokens(llm, **fields):
+        return llm.generate("a", SamplingParams(seed=1, max_tokens=12, **fields))[0].choices[0].token_ids
+
+    assert tokens(recommending) == tokens(plain, temperature=0.2, top_k=5) != tokens(plain)
+    assert tokens(recommending, temperature=1) == tokens(plain, top_k=5) != tokens(recommending)
+    search = {"method": "smc", "particles": 2}
+    assert tokens(recommending, search=search) == tokens(plain, search=search)

@@ -1,5 +1,7 @@
 """The rules that end a sequence and trim its text."""
 
+import json
+
 import pytest
 
 from logitsmith import SamplingParams
@@ -89,3 +91,12 @@ def test_an_output_that_already_ends_in_eos_gives_nothing_more(llm, last, fields
     for choice in result.choices:
         assert (len(choice.token_ids), choice.finish_reason, choice.stop_reason) == (count, finish_reason, stop_reason)
     assert len(result.prompt_details or ()) == (3 if "prompt_logprobs" in fields else 0)
+
+
+@pytest.mark.parametrize("max_tokens", [None, 1000])
+def test_a_value_is_closed_before_the_end_of_the_context(llm, max_tokens):
+    language = {"json": {"type": "string", "minLength": 4}, "finish_in_budget": True}
+    params = SamplingParams(structured_outputs=language, max_tokens=max_tokens, logit_bias={1: -100}, n=4, seed=1)
+    for choice in llm.generate([5] * (CONTEXT - 12), params)[0].choices:  # token 1 is the quote
+        assert (choice.finish_reason, choice.stop_reason) == ("stop", "budget")
+        assert len(json.loads(choice.text)) >= 4

@@ -23,6 +23,7 @@ You have these tools, one on each line:
 To call tools, write a list of one or more calls:
 {example}
 The user will then give you their results. If you need no tool, just answer."""
+_AFTER_RESULTS = "\n\nUse this to answer me."  # a small model otherwise takes the results for the end of the chat
 
 
 def has_encoded_calls(messages: Any) -> bool:
@@ -58,7 +59,7 @@ def as_plain_text(messages: list[Message], tools: list[Tool], vocabulary: Vocabu
             continue
         results.append(f"The result of {message.get('name', 'the call')}: {message['content']}")
         if following.get("role") != "tool":  # many templates refuse two turns of the user in a row
-            plain.append({"role": "user", "content": "\n".join(results)})
+            plain.append({"role": "user", "content": "\n".join(results) + _AFTER_RESULTS})
             results = []
     return _with_instructions(plain, _instructions(tools), vocabulary) if tools else plain
 

@@ -9,6 +9,7 @@ from logitsmith.engine.blocks.manager import BlockTable
 from logitsmith.engine.results import Delta, FinishReason, RefusedDelta, Request
 from logitsmith.engine.speculation.drafter import Drafter
 from logitsmith.params import InvalidRequest
+from logitsmith.params.finishing import reported_reason
 from logitsmith.sampler import Sampler, Snapshot
 from logitsmith.text.stops import StopChecker
 
@@ -126,7 +127,7 @@ class Generation:
             reason, error = self._reader.outcome(reason)
         delta.finish_reason, delta.error = reason, None if error is None else str(error)
         if reason in ("stop", "tool_calls"):
-            delta.stop_reason = self._stops.stop_reason if self._stops.has_stopped else self.processor_stop
+            delta.stop_reason = reported_reason(self._stops.has_stopped, self._stops.stop_reason, self.processor_stop)
         return delta
 
     def _delta(self, text: str, *, is_last: bool = False) -> Delta:

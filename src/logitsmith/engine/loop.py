@@ -19,7 +19,7 @@ from logitsmith.engine.scheduler import Scheduler
 from logitsmith.engine.searches import Branch, Searches
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.errors import refusal
-from logitsmith.params.sampling import sequence_count, with_valid
+from logitsmith.params.sampling import sequence_count, with_real_limit, with_valid
 from logitsmith.params.search import BestOf
 from logitsmith.sampler import Sampler
 from logitsmith.search import Expand, Found, longest_output, proposal
@@ -107,6 +107,8 @@ class Engine:
             params, reply_format = turn.reply_to(prompt_ids)
         params = self.params_for(prompt, params)
         room = room_for_output(self.context, prompt_ids, output_ids, params)
+        max_tokens = longest_output(params, room)
+        params = with_real_limit(params, max_tokens)
         if self.sampler.telemetry is None and "req_id" in (params.extra_args or ()):
             _warn_of_no_sink()
         salt = cache_salt_of(prompt)
@@ -114,7 +116,6 @@ class Engine:
         request_id = next(self._new_ids) if request_id is None else request_id
         ready = ready or self.sampler.prepare(params)
         StopChecker(params, self.sampler.vocabulary)  # builds the tables that all choices share, off the step loop
-        max_tokens = longest_output(params, room)
         details: dict[str, Any] = {"cache_scope": scope, "reply_format": reply_format}
         return Request(request_id, prompt_ids, output_ids, params, max_tokens, ready, group, **details)
 

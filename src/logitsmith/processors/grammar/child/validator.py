@@ -83,7 +83,8 @@ def _unless_null(keyword: _Keyword) -> _Keyword:
 def _extended(draft: Any, added: dict[str, _Keyword]) -> Any:
     """With a version, the new class replaces the draft's own wherever a `$schema` names that draft."""
     keywords = draft.VALIDATORS | added | {"pattern": _pattern, "multipleOf": _multiple_of}
-    return validators.extend(draft, {name: _unless_null(each) for name, each in keywords.items()}, draft.__name__)
+    keywords = {name: _unless_null(each) for name, each in keywords.items()}
+    return validators.extend(draft, keywords, draft.__name__)  # type: ignore[no-untyped-call]
 
 
 # Schemas that name no draft often have these older forms.

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 20  # in which the header is looked for
-_TITLE_CELLS = 1  # a line with more is a header or data, and is never passed over
 _LONGEST_CELL = 2**31 - 1  # the csv module's own limit, 131,072 characters, is less than a long prompt
 
 
@@ -53,15 +52,22 @@ def header_of(line: str, delimiter: str) -> Header | None:
 
 
 def _find_header(lines: list[str], delimiter: str) -> tuple[int, Header]:
-    """Only blank lines, comments and titles may stand above it."""
     for at, line in enumerate(lines[:_HEADER_LINES]):
         if header := header_of(line, delimiter):
-            if any(map(str.strip, lines[:at])):
-                report(f"the header is on line {at + 1}; what is above it is passed over")
+            _pass_over(lines[:at], header)
             return at, header
-        if not line.startswith("#") and sum(bool(cell.strip()) for cell in _split(line, delimiter)) > _TITLE_CELLS:
-            break
     raise InvalidRequest(f"has no header with a column named prompt or messages; it starts {brief(lines[0])}")
+
+
+def _pass_over(above: list[str], header: Header) -> None:
+    """A line that fills most columns may be the real header, above a row whose data is the word `prompt`."""
+    for number, line in enumerate(above, start=1):
+        filled = sum(bool(cell.strip()) for cell in _split(line, header.delimiter))
+        if filled > max(1, len(header.names) // 2) and not line.startswith("#"):
+            advice = f"if the header is line {len(above) + 1}, remove what is above it"
+            raise InvalidRequest(f"line {number} looks like a header, but names no prompt or messages; {advice}")
+    if any(map(str.strip, above)):
+        report(f"the header is on line {len(above) + 1}; what is above it is passed over")
 
 
 def _split(line: str, delimiter: str) -> list[str]:

@@ -61,6 +61,7 @@ def test_every_form_gives_the_requests_and_keys_of_json_lines(name, content):
         ("-", "One, two\n[3]", "text"),
         ("a.json", '["One, two", "[3]"]', None),
         ("-", 'prompt\n"One, two"\n[3]', "csv"),
+        ("a.csv", "prompt\nOne, two\n[3]", None),
         ("a.csv", 'label, prompt \nx, "One, two"\ny, [3]  ', None),
     ],
 )
@@ -93,6 +94,10 @@ def test_a_cell_is_typed_by_its_column(column, cell, value):
     quoted = cell.replace('"', '""')
     (fields,) = outcomes("a.csv", f'prompt,{column}\n12,"{quoted}"')
     assert json.dumps(fields) == json.dumps({"prompt": "12", column: value})
+
+
+def test_a_table_of_one_column_keeps_a_comma_at_the_end_of_a_prompt():
+    assert outcomes("a.csv", 'prompt\nDear Ann,\n"a;\nb"') == [{"prompt": "Dear Ann,"}, {"prompt": "a;\nb"}]
 
 
 def test_other_columns_are_data_and_the_command_says_which(capsys):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from _csv import Reader
 
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # the csv module needs one, and text does not hold this one
 _HEADER_LINES = 20  # in which the header is looked for
 _LONGEST_CELL = 2**31 - 1  # the csv module's own limit, 131,072 characters, is less than a long prompt
 
@@ -26,6 +27,7 @@ class Header:
     names: list[str]  # as `_column_name` spells them
     delimiter: str
     is_padded: bool  # with spaces around its names, which are then layout in the cells too
+    is_one_cell: bool  # the file's delimiter is then unknown, and a comma in a row may stand without quotes
 
 
 def table_rows(lines: list[str], delimiter: str, keep: Sequence[str]) -> Iterator[Row | BadLine]:
@@ -47,7 +49,8 @@ def header_of(line: str, delimiter: str) -> Header | None:
     for each in delimiter + _DELIMITERS:
         names = _column_names(_split(line, each))
         if "prompt" in names or "messages" in names:
-            return Header(names, each, is_padded=any(cell != cell.strip() for cell in line.rstrip().split(each)))
+            is_padded = any(cell != cell.strip() for cell in line.rstrip().split(each))
+            return Header(names, each, is_padded, is_one_cell=each not in line)
     return None
 
 
@@ -109,7 +112,8 @@ def _describe(header: Header, fields: dict[str, int], kept: dict[str, int]) -> N
 def _records(lines: list[str], start: int, header: Header) -> Iterator[tuple[Place, list[str]]]:
     """The cells of each row that is neither empty nor the header again, as joined files have it."""
     ended = (line + "\n" for line in lines[start:])
-    reader = _reader(ended, delimiter=header.delimiter, skipinitialspace=header.is_padded, strict=True)
+    delimiter = _NO_DELIMITER if header.is_one_cell else header.delimiter
+    reader = _reader(ended, delimiter=delimiter, skipinitialspace=header.is_padded, strict=True)
     place = Place(start + 1)
     try:
         for cells in reader:

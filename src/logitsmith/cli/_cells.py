@@ -17,8 +17,8 @@ _DECIMAL = re.compile(r"[+-]?(?:[0-9]+\.[0-9]*|\.[0-9]+|[0-9]+)(?:e[+-]?[0-9]+)?
 _DECIMAL_OR_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
-def cell_value(name: str, cell: str, *, decimal_comma: bool) -> Any:
-    """None for an empty cell. `decimal_comma` says that the file may come from a place where a half is 0,5."""
+def cell_value(name: str, cell: str, *, thousands_point: bool) -> Any:
+    """None for an empty cell. `thousands_point` says that the file may come from a place where 1.200 is 1200."""
     if name in _ALWAYS_TEXT:
         return cell if cell.strip() else None
     if _takes_text(name):
@@ -26,9 +26,9 @@ def cell_value(name: str, cell: str, *, decimal_comma: bool) -> Any:
     cell = cell.strip()
     if cell.startswith(("[", "{")):
         return _json_value(name, cell)
-    if decimal_comma and _DECIMAL_OR_THOUSANDS.fullmatch(cell):
-        raise refusal(name, cell, "could be thousands or a decimal; write 1200 or 1.2, not 1.200")
-    return _scalar(cell, decimal_comma)
+    if (thousands_point or "," in cell) and _DECIMAL_OR_THOUSANDS.fullmatch(cell):
+        raise refusal(name, cell, "could be thousands or a decimal; write it as 1200 or 1.2")
+    return _scalar(cell)
 
 
 @functools.cache
@@ -49,9 +49,9 @@ def _json_value(name: str, cell: str) -> Any:
         raise InvalidRequest(f"{name}: {error}", name) from None
 
 
-def _scalar(cell: str, decimal_comma: bool) -> Any:
+def _scalar(cell: str) -> Any:
     """What is no number or flag stays text, for the field to take, as `logprobs_mode` does, or to refuse."""
-    word = (cell.replace(",", ".") if decimal_comma else cell).lower()
+    word = cell.replace(",", ".").lower()
     if _WHOLE.fullmatch(word):
         return int(word)
     if not _DECIMAL.fullmatch(word):

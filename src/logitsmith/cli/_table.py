@@ -133,8 +133,8 @@ def _check_cells(cells: list[str], header: Header) -> None:
 
 
 def _fields(cells: list[str], columns: dict[str, int], header: Header) -> dict[str, Any]:
-    decimal_comma = header.delimiter != ","
-    values = {name: cell_value(name, cells[at], decimal_comma=decimal_comma) for name, at in columns.items()}
+    thousands_point = header.delimiter != ","
+    values = {name: cell_value(name, cells[at], thousands_point=thousands_point) for name, at in columns.items()}
     if values.get("prompt") is None and values.get("messages") is None:
         raise InvalidRequest("prompt: its cell is empty", "prompt")
     return {name: value for name, value in values.items() if value is not None}

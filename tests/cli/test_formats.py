@@ -167,6 +167,11 @@ def test_kept_fields_are_data_unless_they_are_parameters():
         read("-", content, keep=["glod"])
 
 
+def test_a_kept_field_inside_a_body_is_data_too():
+    (line,) = read("-", '{"body": {"prompt": "a", "seed": 2, "gold": 1}}', keep=["gold", "seed"])
+    assert (line.fields, line.carried) == ({"body": {"prompt": "a", "seed": 2}}, {"kept": {"gold": 1, "seed": 2}})
+
+
 def test_a_kept_body_is_data_only_beside_a_prompt():
     content = '{"body": {"prompt": "a"}}\n{"prompt": "a", "body": "b"}'
     assert outcomes("-", content, keep=["body"]) == [{"body": {"prompt": "a"}}, {"prompt": "a"}]

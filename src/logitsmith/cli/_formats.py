@@ -109,10 +109,15 @@ def _row(place: Place, read: Callable[[], dict[str, Any]], keep: Sequence[str]) 
     except InvalidRequest as error:
         return BadLine(place, str(error))
     envelope = ENVELOPE if is_batch_line(fields) else ()
-    known = fields["body"] | fields if envelope and isinstance(fields["body"], dict) else fields
+    body = fields["body"] if envelope and isinstance(fields["body"], dict) else {}
+    known = body | fields
     kept = {name: _without_nan(known[name]) for name in keep if name in known}
     data = {name for name in kept if name not in envelope and not is_request_field(name)}
-    return Row(place, {name: value for name, value in fields.items() if name not in data}, kept)
+    return Row(place, _without(data, fields) | ({"body": _without(data, body)} if body else {}), kept)
+
+
+def _without(names: set[str], fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in names}
 
 
 def _without_nan(value: Any) -> Any:

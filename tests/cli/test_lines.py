@@ -11,10 +11,11 @@ from logitsmith.server.openai.chat_request import ChatRequest
 from logitsmith.server.openai.protocol import CompletionRequest
 from logitsmith.telemetry import read_jsonl
 from tests import manual
-from tests.engine.tiny import make_tokenizer
+from tests.engine.tiny import make_tokenizer, save_model
 
 HI = [{"role": "user", "content": "hi"}]
 FIXED = "--params", '{"ignore_eos": true, "seed": 1}'
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"type": "string"}}}}}]
 CONSTANT = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}}
 
 
@@ -64,6 +65,18 @@ def test_formats_echo_truncation_and_lists_of_prompts(run_file):
     assert prompt_of(found[3]) == "bc"
     listed = {each["prompt_index"]: prompt_of(each) for each in results("key").values() if "custom_id" in each}
     assert listed == {0: "x", 1: "y"}
+
+
+def test_a_tool_call_is_closed_in_time_in_both_kinds_of_line(run_file, tmp_path):
+    save_model(tmp_path / "long", max_position_embeddings=1024)
+    in_time = {"json_object": True, "finish_in_budget": True}
+    body = {"messages": HI, "tools": TOOLS, "tool_choice": "required", "structured_outputs": in_time, "seed": 1}
+    assert run_file(dumped(body, batch("a", **body)), model="long", max_tokens="80")[0] == 0
+    plain, wrapped = results()[1]["choices"][0], results()[2]["response"]["body"]["choices"][0]
+    assert plain["finish_reason"] == wrapped["finish_reason"] == "tool_calls"
+    calls = [[call["function"] for call in each["tool_calls"]] for each in (plain, wrapped["message"])]
+    assert calls[0] == calls[1]
+    assert {call["name"] for call in calls[0]} == {"f"}
 
 
 def test_fields_that_need_the_vocabulary(run_file):
@@ -119,6 +132,8 @@ def test_refusals_use_the_lines_own_words(run_file):
         "max_completion_tokens: must be greater": {"messages": HI, "max_completion_tokens": -5},
         "guided_regex: ": {"prompt": "a", "guided_regex": "("},
         "output_ids: token ids must be": {"prompt": "a", "user": "u", "output_ids": [999]},
+        "output_ids: cannot go with tools": {"messages": HI, "tools": TOOLS, "output_ids": [5]},
+        "output_ids: cannot go with tools or": {"messages": HI, "separate_reasoning": True, "output_ids": [5]},
         "prompt: give either": {"prompt": "a", "messages": HI},
         "prompt: token ids must be": {"prompt": [["a", "b"]]},
         "gold: unknown field": {"prompt": "a", "gold": 1},

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from logitsmith.chat import Turn
 from logitsmith.cli import _batch_format as batch_format
 from logitsmith.cli._bodies import Chat, LineBody, PlainCompletion, is_batch_line, parse_body
 from logitsmith.cli._options import with_req_id
@@ -78,7 +79,9 @@ class JobBuilder:
         return Job(line, [request])
 
     def _from_body(self, line: RequestLine, body: LineBody) -> Job:
-        reply = _reply(body, self._model, self._vocabulary)
+        reply, output_ids = _reply(body, self._model, self._vocabulary), line.fields.get("output_ids")
+        if output_ids is not None and isinstance(body, Chat):  # a turn with tools or reasoning refuses them
+            Turn.of(reply.prompts[0] | {"output_ids": output_ids}, body.params, self._vocabulary)
         if self._is_logged and len(reply.prompts) == 1:  # a log has one prompt
             body.log_as(line.key)
         try:
@@ -87,7 +90,7 @@ class JobBuilder:
             raise InvalidRequest(_reworded(error, body)) from None
         # With no groups, the lines run in the file's order.
         requests = [dataclasses.replace(request, group=None) for request in requests]
-        if (output_ids := line.fields.get("output_ids")) is not None:
+        if output_ids is not None:
             requests = [self._continued(request, output_ids) for request in requests]
         reply.requests = requests
         return Job(line, requests, reply)

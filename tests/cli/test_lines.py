@@ -79,6 +79,11 @@ def test_a_tool_call_is_closed_in_time_in_both_kinds_of_line(run_file, tmp_path)
     assert {call["name"] for call in calls[0]} == {"f"}
 
 
+def test_best_of_is_held_to_the_commands_n(run_file):
+    status, err = run_file(dumped({"prompt": "a", "best_of": 2}, {"prompt": "a", "best_of": 3}), "--n", "2")
+    assert (status, err[0].startswith("line 2: best_of: "), len(results()[1]["choices"])) == (1, True, 2)
+
+
 def test_fields_that_need_the_vocabulary(run_file):
     assert run_file(dumped({"prompt": "a", "logit_bias": [["x", 100]], "ban_eos_token": True}))[0] == 0
     assert results()[1]["choices"][0]["text"] == "xxxx"

@@ -46,7 +46,8 @@ def parse_body(
 ) -> LineBody:
     """`defaults` give the parameters that `fields` set under none of their names."""
     if defaults:
-        alone = _parse(PlainCompletion if kind is Completion else kind, fields, vocabulary).params
+        own = {**fields, "best_of": None}  # it is checked against `n`, which may be a default
+        alone = _parse(PlainCompletion if kind is Completion else kind, own, vocabulary).params
         defaults = {name: value for name, value in defaults.items() if name not in alone.model_fields_set}
     return _parse(kind, with_defaults(fields, defaults), vocabulary)
 

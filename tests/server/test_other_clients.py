@@ -48,6 +48,7 @@ TRANSLATIONS = [
     ({"stopping_strings": ["a"], "stop": []}, {"stop": ["a"]}),
     ({"stopping_strings": [], "stop": ["a"]}, {"stop": ["a"]}),
     ({"stop": "", "dry_sequence_breakers": ""}, {"stop": [], "dry_sequence_breakers": []}),
+    ({"stopping_strings": "", "banned_strings": ""}, {"stop": [], "banned_phrases": []}),
     ({"banned_strings": ["a"]}, {"banned_phrases": ["a"], "banned_phrases_ignore_case": True}),
     *(({name: GRAMMAR}, structured(grammar=GRAMMAR)) for name in ("grammar", "grammar_string")),
     ({"json_schema": SCHEMA, "grammar": ""}, structured(json=SCHEMA)),
@@ -133,6 +134,20 @@ def test_llama_cpp_turns_off_the_samplers_that_are_not_listed(samplers):
 def test_sillytaverns_zero_ranges_mean_what_they_do_to_its_server(back_end, windows):
     params = CompletionRequest.parse(SILLY_TAVERN[back_end]).params
     assert (params.penalty_last_n, params.dry_penalty_last_n) == windows
+
+
+def test_a_completion_takes_a_chats_length_and_its_values_that_ask_for_nothing():
+    idle = {"logprobs": False, "top_logprobs": 0, "separate_reasoning": False}
+    assert CompletionRequest.parse({"prompt": "a", "max_completion_tokens": 3} | idle).params == SamplingParams(
+        max_tokens=3
+    )
+    assert CompletionRequest.parse({"prompt": "a", "logprobs": 0}).params.logprobs == 0
+
+
+@pytest.mark.parametrize(("name", "value"), [("separate_reasoning", True), ("top_logprobs", 2)])
+def test_a_completion_says_that_a_field_is_for_chats(name, value):
+    with pytest.raises(InvalidRequest, match=f"^{name}: .* outside a chat"):
+        CompletionRequest.parse({"prompt": "a", name: value})
 
 
 def test_text_generation_webuis_names_for_the_prompt():

@@ -20,8 +20,7 @@ _SPECIAL_VALUES: dict[str, tuple[Any, Any]] = {
     "n_probs": (0, None),
     "grammar": ("", None),
     "grammar_string": ("", None),
-    "stop": ("", []),
-    "dry_sequence_breakers": ("", []),
+    **dict.fromkeys(("stop", "stopping_strings", "banned_strings", "dry_sequence_breakers"), ("", [])),
 }
 
 # SillyTavern sends each server the other servers' names too. These would mean something else than the server's own.
@@ -111,6 +110,8 @@ def with_our_values(given: dict[str, Any]) -> dict[str, Any]:
         body |= {name: -1 for name in ("repeat_last_n", "rep_pen_range") if body.get(name) == 0}
     if body.get("json_schema") == {} and body.get("grammar") is not None:  # llama.cpp then reads only the grammar
         del body["json_schema"]
+    if body.get("logprobs") is False:  # a chat's flag, which clients send with completions too; 0 is a count
+        del body["logprobs"]
     if not body.get("dry_multiplier"):  # presets zero all of DRY's sliders to turn it off
         body |= {name: None for name in ("dry_base", "dry_allowed_length") if body.get(name) == 0}
     body |= {name: 0 for name in ("top_n_sigma", "nsigma") if _is_number(body.get(name)) and body[name] < 0}

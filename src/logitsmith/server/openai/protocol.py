@@ -169,6 +169,7 @@ class CompletionRequest(Body):
     prompt: SkipValidation[Text | TokenIds | Annotated[list[Text | TokenIds], Field(min_length=1)]] = Field(
         description="Text or token ids, or a list of either."
     )
+    max_completion_tokens: Any = alias_of("max_tokens")
     echo: bool = Field(False, description="Put the prompt before the completion, with its logprobs if asked for.")
     add_special_tokens: bool = Field(True, description="Let the tokenizer add its own tokens, such as BOS.")
     add_bos_token: bool = Field(True, description="text-generation-webui's name for `add_special_tokens`.")

@@ -27,6 +27,8 @@ HARMLESS = frozenset(
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tools": ("tool calling outside a chat", []),
     "tool_choice": ("tool calling outside a chat", "none", "auto"),
+    "separate_reasoning": ("separate reasoning outside a chat", False),
+    "top_logprobs": ("this count outside a chat (see logprobs)", 0),
     "functions": ("this way to call tools (see tools)", []),
     "function_call": ("this way to call tools (see tool_choice)", "none", "auto"),
     "modalities": ("output other than text", ["text"]),

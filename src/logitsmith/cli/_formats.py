@@ -16,7 +16,7 @@ from logitsmith.cli._table import header_of, table_rows
 from logitsmith.files import BAD_BYTE, as_text
 from logitsmith.params import InvalidRequest
 
-_BY_SUFFIX: dict[str, Format] = {".json": "json", ".csv": "csv", ".tsv": "tsv", ".txt": "text"}
+_BY_SUFFIX = {".json": Format.JSON, ".csv": Format.CSV, ".tsv": Format.TSV, ".txt": Format.TEXT}
 _ARRAY_OPENING = re.compile(r'\[\s*([{"]|$)')
 
 
@@ -24,11 +24,11 @@ def read_rows(data: bytes, source: Source) -> list[Row | BadLine]:
     """A fault of the whole file raises `InvalidRequest`."""
     lines, keep = _lines(data), source.keep
     chosen = source.format or _format_of(source.name, lines)
-    if chosen == "json":
+    if chosen == Format.JSON:
         return list(_array_rows(lines, keep))
-    if chosen in ("csv", "tsv"):
-        return list(table_rows(lines, "\t" if chosen == "tsv" else ",", keep))
-    read = _json_line if chosen == "jsonl" else _text_line
+    if chosen in (Format.CSV, Format.TSV):
+        return list(table_rows(lines, "\t" if chosen == Format.TSV else ",", keep))
+    read = _json_line if chosen == Format.JSONL else _text_line
     return [_row(Place(at), partial(read, line.strip()), keep) for at, line in enumerate(lines, 1) if line.strip()]
 
 
@@ -42,17 +42,17 @@ def _lines(data: bytes) -> list[str]:
 
 def _format_of(name: str, lines: list[str]) -> Format:
     """Requests in JSON are known by their content, whatever the file's name. Other formats need their extension."""
-    by_name = _BY_SUFFIX.get(PurePath(name).suffix.lower(), "jsonl")
+    by_name = _BY_SUFFIX.get(PurePath(name).suffix.lower(), Format.JSONL)
     first = next(filter(None, map(str.strip, lines)), "")
     if first.startswith("[") and _json_or_none("\n".join(lines)) is not None:
-        return "json"
-    if by_name == "json" and _ARRAY_OPENING.match(first) and _json_or_none(first) is None:
-        return "json"  # a faulty array, whose last item may look like a line of JSON Lines
+        return Format.JSON
+    if by_name == Format.JSON and _ARRAY_OPENING.match(first) and _json_or_none(first) is None:
+        return Format.JSON  # a faulty array, whose last item may look like a line of JSON Lines
     if not first or any(map(_is_json_request, lines)):
-        return "jsonl"
+        return Format.JSONL
     if number := next((number for number, line in enumerate(lines, start=1) if "\0" in line), None):
         raise InvalidRequest(f"line {number} holds a NUL, so the file is damaged or not text; save it as CSV")
-    if by_name == "text":
+    if by_name == Format.TEXT:
         _check_is_plain(first)
     return by_name
 

@@ -13,7 +13,10 @@ from logitsmith.chat.tags import Tags
 from logitsmith.chat.thinking import Thinking
 from logitsmith.params.turns import give_way
 
+# llguidance sees at once that nothing lies outside BYTES. To learn that of ANY, it tries each length that a string may
+# have, and gives up on a long one.
 _TERMINALS = r"""
+BYTES: ~/[^\s\S]/
 ANY: /(?s:.*)/
 TEXT: /(?s:.+)/
 BLANK: /[ \n]*/
@@ -100,7 +103,7 @@ class _Writer:
         if isinstance(value, JsonValue):
             return self._rule(f"%json {json.dumps(value.schema, ensure_ascii=False)}")
         longest = "" if value.lengths.longest is None else value.lengths.longest
-        body = f"(/(?s:.{{{value.lengths.shortest},{longest}}})/ & ~(ANY {json.dumps(value.end)} ANY))"
+        body = f"(/(?s:.{{{value.lengths.shortest},{longest}}})/ & ~(BYTES {json.dumps(value.end)} BYTES))"
         text, *rest = self._parts(value.end)
         return f"{self._terminal(f'{body} {json.dumps(text)}' if text else body)} {self.literal(''.join(rest))}"
 

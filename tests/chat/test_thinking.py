@@ -109,3 +109,9 @@ def test_a_parser_for_another_version_of_transformers_is_passed_over():
     chat = HERMES.chat(response_template=SHIPPED | {"version": 99})
     choice = chat.script("<|channel>thought a<channel|>b", separate_reasoning=True)
     assert (choice.reasoning, choice.text) == ("a", "b")
+
+
+def test_a_block_that_a_shipped_parser_finds_inside_the_answer_joins_no_words():
+    reply = "One <|channel>thought\na<channel|>two"
+    choice = GEMMA.chat(response_template=SHIPPED).script(reply, separate_reasoning=True)
+    assert (choice.reasoning, choice.text) == ("a", "One two")

@@ -15,19 +15,19 @@ class _Field:
 
     def __init__(self) -> None:
         self._ready = self._space = ""
-        self._drops_space = False
+        self._has_text = self._strips_start = False
 
     def add(self, text: str) -> None:
-        if self._drops_space:
+        if self._strips_start and not self._has_text:
             text = text.lstrip()
-            self._drops_space = not text
         if kept := text.rstrip():
-            self._ready, self._space = self._ready + self._space + kept, ""
+            self._ready, self._space, self._has_text = self._ready + self._space + kept, "", True
         self._space += text[len(kept) :]
 
-    def drop_space(self) -> None:
-        """Drop the whitespace that is held back, and any that comes next."""
-        self._space, self._drops_space = "", True
+    def strip_start(self) -> None:
+        """Drop any whitespace before the first text, unless that text has come."""
+        if not self._has_text:
+            self._space, self._strips_start = "", True
 
     def take(self, *, with_space: bool = False) -> str:
         ready, self._ready = self._ready, ""
@@ -39,7 +39,7 @@ class Prose:
 
     def __init__(self, skipped: Iterable[str] = ()) -> None:
         self.answer, self.reasoning = _Field(), _Field()
-        self.reasoning.drop_space()
+        self.reasoning.strip_start()
         self._skipped = skipped
 
     def add_answer(self, text: str) -> None:
@@ -60,7 +60,7 @@ class Prose:
 class SeparatedProse(Prose):
     def add_thinking(self, text: str) -> None:
         self.reasoning.add(text)
-        self.answer.drop_space()
+        self.answer.strip_start()
 
     def add_marker(self, text: str) -> None:
         pass
@@ -83,7 +83,7 @@ class ParsedProse(Prose):
         for event in events:
             if event["field"] in REASONING_FIELDS:
                 self.reasoning.add(event["text"] if event["type"] == "region_chunk" else "")
-                self.answer.drop_space()
+                self.answer.strip_start()
             elif event["type"] == "region_chunk":
                 self.answer.add(event["text"])
 

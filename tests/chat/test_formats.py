@@ -50,7 +50,7 @@ def test_a_call_cannot_leave_its_schema_or_name_another_tool(chats, name):
 @each_family
 def test_a_random_model_makes_only_valid_calls(chats, name):
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
-    strict = [{"function": each["function"] | {"strict": True}} for each in TOOLS]  # so that the grammar alone decides
+    strict = [{"function": each["function"] | {"strict": True}} for each in TOOLS]  # so that the grammar is whole
     for seed in range(4):
         choice = chats(name).random(seed, '"}]<>/\n', tools=strict, tool_choice="required", parallel_tool_calls=False)
         [(called, arguments)] = calls_of(choice)
@@ -83,6 +83,13 @@ def test_arguments_are_streamed_while_they_come(chats, name):
 def test_a_tag_that_is_spelled_out_starts_a_call_too(chats):
     chat = chats("hermes")
     assert chat.script('<tool_call>\n{"name": "x', spelled=True, tools=TOOLS).refused == "x<EOS>"
+
+
+def test_a_call_that_the_grammar_took_for_text_is_checked_though_its_tool_is_strict(chats):
+    strict = TOOLS[0]["function"] | {"strict": True}
+    reply = '<tool_<turn>call>\n{"name": "get", "arguments": {"city": 1}}\n</tool_call>'
+    choice = chats("hermes").script(reply, tools=[strict])
+    assert (choice.finish_reason, choice.tool_calls) == ("error", [])
 
 
 def test_a_closing_tag_inside_a_string_is_text(chats):

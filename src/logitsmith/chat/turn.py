@@ -64,15 +64,15 @@ class Turn:
             thinking = thinking.without_end(calls.trigger)
         starts_thinking = thinking is not None and thinking.is_left_open(prompt_ids, self._vocabulary)
         params = self._with_grammar(calls, thinking, starts_thinking)
+        if calls:
+            pool_of(self._vocabulary).preload_validator()
         kept = self._special_tags(thinking)
         skipped = kept if params.skip_special_tokens else []
         return params, ReplyFormat(
             thinking=thinking,
             starts_thinking=starts_thinking,
             calls=calls,
-            checks=self._checks()
-            if calls and params.structured_outputs and params.structured_outputs.lenient
-            else None,
+            checks=Checks(self._vocabulary),
             new_prose=self._prose(prompt_ids, skipped),
             kept_ids=frozenset(tags.ids[tag] for tag in kept),
             ignored=(*skipped, *(thinking.headers if thinking else ())),
@@ -121,10 +121,6 @@ class Turn:
         except pydantic.ValidationError:
             message = f"tools: are too large: their grammar exceeds {limits.MAX_GRAMMAR_BYTES:,} bytes"
             raise InvalidRequest(message, "tools") from None
-
-    def _checks(self) -> Checks:
-        pool_of(self._vocabulary).preload_validator()
-        return Checks(self._vocabulary)
 
     def _special_tags(self, thinking: Thinking | None) -> list[str]:
         """Those of the formats, which the text of a reply would otherwise leave out."""

@@ -1,4 +1,8 @@
-"""Holds finished values to their whole schemas, where the grammar was allowed to enforce only a part of them."""
+"""Holds finished values to their whole schemas.
+
+A grammar may enforce only a part of a schema. It may also miss a call altogether: to the grammar, a special token
+inside a spelled-out tag breaks that tag, but the text that is read leaves the token out.
+"""
 
 import time
 from typing import Any

@@ -21,7 +21,7 @@ class ReplyFormat:
     thinking: Thinking | None
     starts_thinking: bool  # whether the prompt has opened the block
     calls: Calls | None
-    checks: Checks | None  # None if the grammar enforces every schema whole
+    checks: Checks
     new_prose: Callable[[], Prose]
     kept_ids: frozenset[int]  # the special tokens that the reader needs to see
     ignored: tuple[str, ...]  # their text, and the headers: they are not prose, wherever they come
@@ -62,16 +62,13 @@ class ReplyReader:
         calls = [(call.tool, "".join(call.arguments)) for call in self._calls.calls]
         whole = [(tool, arguments) for tool, arguments in calls if is_whole(arguments)]
         for tool, arguments in whole:
-            if cause := self._violation(tool.parameters, arguments):
+            if cause := self._format.checks.violation(tool.parameters, arguments):
                 return "error", f"the arguments for {tool.name} do not fit its schema: {cause}"
         schema = self._format.calls.answer_schema if self._format.calls else None
         is_answered = schema is not None and not calls and is_whole(answer := "".join(self._answer))
-        if is_answered and (cause := self._violation(schema, answer)):
+        if is_answered and (cause := self._format.checks.violation(schema, answer)):
             return "error", f"the value does not fit its schema: {cause}"
         return "tool_calls" if reason == "stop" and calls and len(whole) == len(calls) else reason, None
-
-    def _violation(self, schema: Any, text: str) -> str | None:
-        return self._format.checks.violation(schema, text) if self._format.checks else None
 
     def _read(self) -> Reading[None]:
         thinking, calls = self._format.thinking, self._format.calls

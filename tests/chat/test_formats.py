@@ -159,3 +159,20 @@ def test_mistrals_tokenizers_call_in_their_format_and_take_the_call_back(kind):
     assert "[TOOL_RESULTS]" in chat.prompt(
         [*QUESTION, {"role": "assistant", "tool_calls": choice.tool_calls}, result], **keys
     )
+
+
+def test_many_tools_with_optional_arguments_fit_a_grammar(chats):
+    arguments = {f"argument_{at}": {"type": ["string", "integer"][at % 2], "description": "x" * 20} for at in range(8)}
+    tools = [tool(f"tool_{at}", **arguments) for at in range(128)]
+    grammar = chats("xml").request(tools=tools).params.structured_outputs.grammar
+    assert (grammar.count("%json"), grammar.count("<parameter=argument_7>")) == (1, 2 * 128)
+
+
+def test_an_argument_takes_only_the_definitions_that_it_needs(chats):
+    described = tool("f", **{f"x{at}": {"$ref": f"#/$defs/a~1{at}/properties/list"} for at in range(40)})
+    described["function"]["parameters"]["$defs"] = {"Unit": {"enum": ["c"]}} | {
+        f"a/{at}": {"description": "x" * 200, "properties": {"list": {"items": {"$ref": "#/$defs/Unit"}}}}
+        for at in range(40)
+    }
+    reply = '<tool_call>\n<function=f>\n<parameter=x7>\n["c"]\n</parameter>\n</function>\n</tool_call>'
+    assert calls_of(chats("xml").script(reply, tools=[described])) == [("f", {"x7": ["c"]})]

@@ -42,7 +42,7 @@ class _Writer:
     def __init__(self, tags: Tags) -> None:
         self.rules: list[str] = []
         self._tags = tags
-        self._numbers = itertools.count()
+        self._names: dict[tuple[str, str], str] = {}  # by kind and body, since many tools have the same parts
 
     def free_reply(self, calls: Calls, thinking: Thinking | None) -> str:
         """Any text, or calls. A lone tag that starts thinking is no text, or the block could be read as an answer."""
@@ -84,15 +84,15 @@ class _Writer:
         return " ".join(self._part(part) for part in self._tags.split(text))
 
     def _graph(self, start: Segment) -> str:
-        """A rule for each segment, and for each list of them, since many lead to the same ones."""
-        segments, names, choices = [start], {start: "segment_0"}, dict[int, str]()
+        """A rule for each segment, and for each list of them. Their names are short, since a grammar has a limit."""
+        segments, names, choices = [start], {start: "s0"}, dict[int, str]()
         for segment in segments:
             give_way()
             if segment.following and id(segment.following) not in choices:
                 for new in (each for each in segment.following if each not in names):
-                    names[new] = f"segment_{len(names)}"
+                    names[new] = f"s{len(names)}"
                     segments.append(new)
-                choices[id(segment.following)] = self._rule(" | ".join(names[each] for each in segment.following))
+                choices[id(segment.following)] = self._rule("|".join(names[each] for each in segment.following))
             parts = self.literal(segment.text), self._value(segment.value), choices.get(id(segment.following))
             self.rules.append(f"{names[segment]}: {' '.join(filter(None, parts)) or json.dumps('')}")
         return names[start]
@@ -121,18 +121,19 @@ class _Writer:
         return self._lazy(json.dumps(part)) if is_lazy else json.dumps(part)
 
     def _rule(self, body: str) -> str:
-        return self._define("rule", body)
+        return self._define("r", body)
 
     def _lazy(self, body: str) -> str:
         return self._define("lazy", body, "[lazy]")
 
     def _terminal(self, body: str) -> str:
-        return self._define("TERMINAL", body)
+        return self._define("T", body)
 
     def _define(self, kind: str, body: str, options: str = "") -> str:
-        name = f"{kind}_{next(self._numbers)}"
-        self.rules.append(f"{name}{options}: {body}")
-        return name
+        if (kind, body) not in self._names:
+            self._names[kind, body] = f"{kind}{len(self._names)}"
+            self.rules.append(f"{self._names[kind, body]}{options}: {body}")
+        return self._names[kind, body]
 
 
 def _ranges(ids: list[int]) -> str:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
@@ -91,7 +92,17 @@ def _resolved(schema: Any, root: Schema) -> Any:
 
 
 def _standing_alone(schema: Schema, root: Schema) -> Schema:
-    return schema | {name: root[name] for name in _DEFINITIONS if name in root} if _references(schema) else schema
+    """With only the definitions that it needs, since the grammar holds a copy of them for each argument."""
+    needed: dict[str, Schema] = {}
+    references = _references(schema)
+    for reference in references:
+        section, name = unquote(reference).split("/")[1:3]
+        name = name.replace("~1", "/").replace("~0", "~")
+        definitions = root.get(section)
+        if isinstance(definitions, dict) and name in definitions and name not in needed.setdefault(section, {}):
+            needed[section][name] = definitions[name]
+            references += _references(definitions[name])
+    return schema | needed
 
 
 def _simple_values(schema: Schema, root: Schema) -> list[Strings | str | bool | None] | None:

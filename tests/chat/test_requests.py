@@ -6,7 +6,7 @@ import json
 import pytest
 
 from logitsmith import InvalidRequest
-from tests.chat.formats import BOTH, FAMILIES, GET, HERMES, LLAMA, TOOLS, Family
+from tests.chat.formats import BOTH, FAMILIES, GET, HERMES, LLAMA, TOOLS, Family, template
 from tests.chat.harness import QUESTION, calls_of, tool
 
 FIRST, SECOND = HERMES.reply.replace("</tool_call>\n", "</tool_call>|").split("|")
@@ -65,6 +65,33 @@ def test_a_template_that_ignores_tools_gets_them_as_text(chats):
     listed = json.loads(calls.removeprefix("<turn>assistant:<tool_calls>").removesuffix("</tool_calls>"))
     assert listed == [{"name": "get", "arguments": {"city": "Ås"}}] * 2
     assert results.startswith("<turn>user:The result of get: rain\nThe result of get: snow")
+
+
+@pytest.mark.parametrize("keys", [{}, {"chat_template_kwargs": {"tools": TOOLS}}])
+def test_without_tools_a_template_that_wants_arguments_as_text_gets_them_so(keys):
+    chat = Family(template("<c>{{ name + arguments }}</c>"), "").chat()
+    history = [*QUESTION, {"role": "assistant", "content": "", "tool_calls": [CALL]}]
+    assert 'assistant:<c>get{"city": "Ås"}</c><EOS>' in chat.prompt(history, **keys)
+
+
+def test_a_caller_that_gives_the_template_its_tools_keeps_the_templates_format():
+    chat = Family(template("{{ name }}{{ arguments | tojson }}"), "").chat()
+    assert 'assistant:get{"city": "Ås"}get' in chat.prompt(HISTORY, chat_template_kwargs={"tools": TOOLS})
+
+
+def test_earlier_calls_are_shown_when_no_more_may_be_made(chats):
+    call = {"function": {"name": "get", "arguments": {"city": "Ås"}}}
+    history = [*QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    assert '{"city": "Ås"}' in chats("described").prompt(history, tools=TOOLS, tool_choice="none")
+
+
+def test_tools_that_the_template_fails_on_are_described():
+    walking = (
+        "{% for each in tools or [] %}{{ each.function.parameters.properties.items() | list | length }}{% endfor %}"
+    )
+    chat = Family(walking + HERMES.template, "").chat()
+    assert "You have these tools" not in chat.prompt(tools=TOOLS)
+    assert "You have these tools" in chat.prompt(tools=[{"name": "f", "parameters": {"type": "object"}}])
 
 
 def test_a_template_with_no_system_role_gets_the_tools_from_the_user():

@@ -1,7 +1,7 @@
 """One turn of a chat that has tools or separate reasoning: its prompt, its grammar and the format of its reply."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ import pydantic
 from logitsmith.chat import conversation
 from logitsmith.chat.calls.format import DESCRIBED, CallFormat
 from logitsmith.chat.calls.graph import Calls, fits
-from logitsmith.chat.calls.probing import own_format
+from logitsmith.chat.calls.probing import can_show, own_format, takes_encoded_arguments
 from logitsmith.chat.grammar import reply_grammar
 from logitsmith.chat.reading.checks import Checks
 from logitsmith.chat.reading.prose import ParsedProse, Prose, SeparatedProse, prose_template, reply_so_far
@@ -49,7 +49,7 @@ class Turn:
         self.prompt = {key: value for key, value in prompt.items() if key not in TURN_KEYS}
         self._format = DESCRIBED
         messages = prompt.get("messages")
-        if (self._use or conversation.has_encoded_calls(messages)) and isinstance(messages, list | tuple) and messages:
+        if isinstance(messages, list | tuple) and messages and (prompt.get("tools") or self._needs_decoding(messages)):
             self._format = self._call_format()
             self._write_tools(conversation.for_template(messages))
 
@@ -86,14 +86,24 @@ class Turn:
         if (self._use or self._separates) and (output_ids := prompt.get("output_ids")) is not None:
             raise refusal("output_ids", output_ids, "cannot go with tools or separate_reasoning")
 
+    def _needs_decoding(self, messages: Sequence[Any]) -> bool:
+        """Without tools, a conversation that the template can take as it is stays as it is."""
+        if not conversation.has_encoded_calls(messages):
+            return False
+        has_texts = all(isinstance(each, Mapping) and isinstance(each.get("content"), str) for each in messages)
+        return not (has_texts and takes_encoded_arguments(self._vocabulary))
+
     def _call_format(self) -> CallFormat:
-        own = own_format(self._vocabulary)
-        return own if own and fits(own, self._use.allowed if self._use else [], self._answer_schema) else DESCRIBED
+        own, use = own_format(self._vocabulary), self._use
+        if own and use and not (fits(own, use.allowed, self._answer_schema) and can_show(self._vocabulary, use.shown)):
+            return DESCRIBED
+        return own or DESCRIBED
 
     def _write_tools(self, messages: list[conversation.Message]) -> None:
         tools = self._use.shown if self._use else []
         options = self.prompt.get("chat_template_kwargs") or {}
-        if self._format is DESCRIBED:
+        has_own_tools = not tools and isinstance(options, Mapping) and "tools" in options  # the caller reads the calls
+        if self._format is DESCRIBED and not has_own_tools:
             messages = conversation.as_plain_text(messages, tools, self._vocabulary)
         elif tools and isinstance(options, Mapping):
             self.prompt["chat_template_kwargs"] = {**options, "tools": [tool.as_json() for tool in tools]}

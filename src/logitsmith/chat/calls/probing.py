@@ -21,6 +21,7 @@ from logitsmith.contracts.vocabulary import once_per_vocabulary
 # Texts that no template writes itself.
 _OTHER_NAME, _KEY, _EARLIER_KEY = "other_qx", "m_key7", "b_key7"
 _QUESTION, _ANSWER, _TEXT, _DESCRIPTION, _NUMBER = "Qx7", "Ax7", "Tx7", "Dx7", 7171
+_ASKED = {"role": "user", "content": _QUESTION}
 _CALL_IDS = ("a1B2c3D4e", "f5G6h7I8j")  # Mistral's templates insist on nine letters or digits
 _SCHEMA = {"type": "object", "properties": {_KEY: {"type": "string"}}, "required": [_KEY]}
 _TOOLS = [Tool(name, _DESCRIPTION, _SCHEMA, is_strict=False).as_json() for name in (NAME, _OTHER_NAME)]
@@ -39,6 +40,28 @@ def own_format(vocabulary: Vocabulary) -> CallFormat | None:
     return None
 
 
+def can_show(vocabulary: Vocabulary, tools: list[Tool]) -> bool:
+    """A template that walks through the schemas may fail on one, as Hermes' does on a list of types."""
+    try:
+        render_text(vocabulary, [_ASKED], {"tools": [tool.as_json() for tool in tools], "add_generation_prompt": True})
+    except ValueError:
+        return False
+    return True
+
+
+@once_per_vocabulary
+def takes_encoded_arguments(vocabulary: Vocabulary) -> bool:
+    """Whether the template writes arguments that are JSON text as they are. Most would encode them again, or fail."""
+    arguments = json.dumps({_KEY: _NUMBER})
+    call = {"id": _CALL_IDS[0], "type": "function", "function": {"name": NAME, "arguments": arguments}}
+    try:
+        return arguments in render_text(
+            vocabulary, [_ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}], {}
+        )
+    except ValueError:
+        return False
+
+
 class _Template:
     """Raises ValueError for whatever the template does not write. Some write a reply only if it `is_followed`."""
 
@@ -46,8 +69,7 @@ class _Template:
         self.tags = tags_of(vocabulary)
         self._vocabulary, self._is_followed = vocabulary, is_followed
         self._thinking = thinking_of(vocabulary)
-        question = [{"role": "user", "content": _QUESTION}]
-        if _DESCRIPTION not in render_text(vocabulary, question, {"tools": _TOOLS, "add_generation_prompt": True}):
+        if _DESCRIPTION not in render_text(vocabulary, [_ASKED], {"tools": _TOOLS, "add_generation_prompt": True}):
             raise ValueError("the template ignores tools")
         self.answer = self._reply({"content": _ANSWER}, [{"role": "user", "content": _TEXT}])
 
@@ -78,7 +100,7 @@ class _Template:
         return "".join(column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
 
     def _reply(self, message: dict[str, Any], following: list[dict[str, Any]]) -> str:
-        messages = [{"role": "user", "content": _QUESTION}, {"role": "assistant", **message}]
+        messages = [_ASKED, {"role": "assistant", **message}]
         messages += following if self._is_followed else []
         text = _cut(render_text(self._vocabulary, messages, {"tools": _TOOLS}), _QUESTION)[1]
         if self._is_followed and not self.tags.eos & self.tags.within(text):

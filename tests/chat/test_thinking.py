@@ -94,6 +94,14 @@ def test_channels_are_thinking_answer_and_calls(chats, tool_choice):
     assert (named_late.text, calls_of(named_late)) == ("", [GET])
 
 
+def test_a_channel_needs_no_thinking_before_it_and_leaves_no_header_in_the_text(chats):
+    keys = {"tools": TOOLS, "separate_reasoning": True}
+    assert chats("harmony").script("<|channel|>final<|message|>Hi", **keys).text == "Hi"
+    preamble = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+    called = chats("harmony").script(preamble + HARMONY.reply, **keys)
+    assert (called.text, calls_of(called)) == ("Wait.", [GET])
+
+
 def test_the_parser_that_a_model_ships_sorts_its_text_and_agrees_on_its_calls():
     chat = GEMMA.chat(response_template=SHIPPED)
     reply = f"<|channel>thought\nA call then.\n<channel|>Wait.\n{GEMMA.reply}"

@@ -47,7 +47,7 @@ class _Writer:
     def free_reply(self, calls: Calls, thinking: Thinking | None) -> str:
         """Any text, or calls. A lone tag that starts thinking is no text, or the block could be read as an answer."""
         lone_start = [thinking.start] if thinking and thinking.start in self._tags.ids else []
-        tags = self.any_tags([calls.trigger, *lone_start])
+        tags = self.any_tags([calls.trigger, *lone_start], apart=self._first_tag(thinking.start) if thinking else "")
         lead = self.text_until([calls.trigger], tags) if calls.follow_text else self.coming_first(calls.trigger, tags)
         return f"{tags} TEXT? | {lead} {self._graph(calls.start)}"
 
@@ -58,11 +58,15 @@ class _Writer:
         header = f"({self.literal(thinking.headers[0])})?" if thinking and thinking.headers else ""
         return f"{reply} | SPACE? {header} {self._value(JsonValue(calls.answer_schema))}"
 
-    def any_tags(self, markers: Iterable[str]) -> str:
-        """Free text up to its last tag, with no tag that starts one of the markers."""
-        starting = {self._tags.ids.get(self._first_tag(marker)) for marker in markers}
-        allowed = sorted(set(self._tags.ids.values()) - starting)
-        return self._rule(f"(TEXT? <[{_ranges(allowed)}]>)*") if allowed else ""
+    def any_tags(self, markers: Iterable[str], apart: str = "") -> str:
+        """Free text up to its last tag, with no tag that starts one of the markers.
+
+        Of two sets that hold a tag, llguidance follows only one. So a tag that a rule beside this names stands `apart`.
+        """
+        allowed = self._tags.ids.keys() - set(map(self._first_tag, markers))
+        groups = (sorted(self._tags.ids[tag] for tag in group) for group in (allowed - {apart}, allowed & {apart}))
+        options = " | ".join(f"<[{_ranges(ids)}]>" for ids in groups if ids)
+        return self._rule(f"(TEXT? ({options}))*") if options else ""
 
     def text_until(self, markers: Sequence[str], tags: str) -> str:
         """A tag may also be spelled with other tokens, which the reader could not tell from the tag."""
@@ -138,4 +142,4 @@ class _Writer:
 
 def _ranges(ids: list[int]) -> str:
     runs = [[token for _, token in run] for _, run in itertools.groupby(enumerate(ids), lambda pair: pair[1] - pair[0])]
-    return ",".join(f"{run[0]}-{run[-1]}" for run in runs)
+    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

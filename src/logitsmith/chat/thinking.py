@@ -38,7 +38,12 @@ _KNOWN = (
     Thinking(  # gpt-oss
         "<|channel|>analysis<|message|>",
         ("<|end|><|start|>assistant",),
-        ("<|channel|>final<|message|>", "<|channel|>commentary<|message|>", "<|channel|>commentary"),
+        (
+            "<|channel|>final<|message|>",
+            "<|channel|>commentary<|message|>",
+            "<|channel|>commentary",
+            "<|end|><|start|>assistant",
+        ),
     ),
 )
 

@@ -123,3 +123,9 @@ def test_a_block_that_a_shipped_parser_finds_inside_the_answer_joins_no_words():
     reply = "One <|channel>thought\na<channel|>two"
     choice = GEMMA.chat(response_template=SHIPPED).script(reply, separate_reasoning=True)
     assert (choice.reasoning, choice.text) == ("a", "One two")
+
+
+def test_thinking_is_streamed_though_a_shipped_parser_would_wait_for_its_end():
+    fields = {"thinking": {"open_pattern": r"(?:<think>)?(?=[\s\S]*?</think>)", "close": "</think>"}, "content": {}}
+    choice = HERMES.chat(response_template=SHIPPED | {"fields": fields}).script("<think>ab", separate_reasoning=True)
+    assert ([delta.reasoning for delta in choice.deltas if delta.reasoning], choice.text) == (["a", "b"], "")

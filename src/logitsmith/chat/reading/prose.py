@@ -98,7 +98,9 @@ def reply_so_far(prompt_ids: list[int], vocabulary: Vocabulary) -> str:
 def prose_template(vocabulary: Vocabulary) -> dict[str, Any] | None:
     """The tokenizer's `response_template`, if it has a usable one, with only its fields for thinking and the answer.
 
-    Its parser for calls strips strings and guesses types, which could take arguments out of their schema.
+    Its parser for calls strips strings and guesses types, which could take arguments out of their schema. A field that
+    opens by looking ahead for its end is of no use either: the parser would hold all text back, and search it again
+    for each token.
     """
     try:
         shipped = vocabulary.tokenizer.response_template
@@ -107,4 +109,5 @@ def prose_template(vocabulary: Vocabulary) -> dict[str, Any] | None:
         vocabulary.tokenizer.get_response_parser(template, prefix="")
     except (AttributeError, KeyError, TypeError, ValueError):  # it has none, or one for another transformers
         return None
-    return dict(template) if "content" in names and len(names) > 1 else None
+    looks_ahead = any("(?=" in field.get("open_pattern", "") for field in template["fields"].values())
+    return dict(template) if "content" in names and len(names) > 1 and not looks_ahead else None

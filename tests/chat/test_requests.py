@@ -2,10 +2,12 @@
 
 import copy
 import json
+from unittest import mock
 
 import pytest
 
 from logitsmith import InvalidRequest
+from logitsmith.chat.reading import checks
 from tests.chat.formats import BOTH, FAMILIES, GET, HERMES, LLAMA, TOOLS, Family, template
 from tests.chat.harness import QUESTION, calls_of, tool
 
@@ -124,6 +126,20 @@ def test_what_no_grammar_enforces_is_checked_at_the_end(chats):
     failed = chats("hermes").script(reply.replace("2", "1"), tools=[numbers])
     assert (failed.finish_reason, failed.tool_calls) == ("error", [])
     assert failed.error.startswith("the arguments for f do not fit its schema: $.x")
+
+
+def test_slow_checks_use_up_a_requests_time_but_the_wait_for_the_first_does_not(chats):
+    checker = checks.Checks(chats("hermes").vocabulary)
+    with mock.patch.object(checks, "time", **{"monotonic.side_effect": [0, 5, 10]}):
+        causes = [checker.violation({}, "1") for _ in range(3)]
+    assert causes[:2] == [None, None]
+    assert "used up its time" in causes[2]
+
+
+def test_a_fault_beside_an_answers_schema_is_not_laid_on_the_tools_alone(chats):
+    request = chats("hermes").request(tools=TOOLS, params={"structured_outputs": {"json": {"type": "wrong"}}})
+    error = request.reply_format.reworded(InvalidRequest("structured_outputs: #/type is wrong", "structured_outputs"))
+    assert str(error) == "tools, or the schema of the answer: #/type is wrong"
 
 
 def test_a_stop_string_inside_a_call_leaves_no_call(chats):

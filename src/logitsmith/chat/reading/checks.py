@@ -20,11 +20,14 @@ class Checks:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._seconds_left = _SECONDS
+        self._is_first = True  # that check is not counted, since it may wait for the checking process to start
 
     def violation(self, schema: Any, text: str) -> str | None:
         if self._seconds_left < 0:
             return "the value cannot be checked: the request's other values have used up its time"
         began = time.monotonic()
         cause = schema_violation(self._vocabulary, schema, text)
-        self._seconds_left += _CHECK_SECONDS - (time.monotonic() - began)
+        if not self._is_first:
+            self._seconds_left += _CHECK_SECONDS - (time.monotonic() - began)
+        self._is_first = False
         return cause

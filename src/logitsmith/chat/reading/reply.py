@@ -30,7 +30,8 @@ class ReplyFormat:
         """The caller gave tools, and knows nothing of the grammar that was made of them."""
         if not self.calls or error.field != "structured_outputs":
             return error
-        return type(error)(f"tools: {str(error).partition(': ')[2]}", "tools")
+        owner = "tools" if self.calls.answer_schema is None else "tools, or the schema of the answer"
+        return type(error)(f"{owner}: {str(error).partition(': ')[2]}", "tools")
 
 
 class Piece(NamedTuple):

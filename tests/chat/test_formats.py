@@ -106,6 +106,7 @@ def test_a_closing_tag_inside_a_string_is_text(chats):
         ({"type": "string"}, "null", "null"),
         ({"type": "string"}, "  12\n</param\n", "  12\n</param\n"),
         ({"type": "string", "minLength": 1, "maxLength": 65536}, "a", "a"),
+        ({"type": "string", "example": "b", "x-order": 1}, "a", "a"),
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"]}, "Nonesuch", "Nonesuch"),
         ({"type": "string", "nullable": True}, "null", None),

@@ -10,6 +10,7 @@ Schema = dict[str, Any]
 MOST_KEYED = 64  # arguments of one tool; each optional one can be followed by all the later ones
 _DEFINITIONS = ("$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", *_DEFINITIONS}
+_ANNOTATIONS |= {"example", "readOnly", "writeOnly"}  # of tools that are made from OpenAPI, as are names with `x-`
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _KEY = re.compile(r"[\w.:$@-]+")
 
@@ -53,7 +54,7 @@ def arguments_of(root: Schema) -> list[Argument] | None:
 
 
 def _keywords(schema: Schema) -> set[str]:
-    return schema.keys() - _ANNOTATIONS
+    return {keyword for keyword in schema.keys() - _ANNOTATIONS if not keyword.startswith("x-")}
 
 
 def _is_plain_object(schema: Any) -> bool:

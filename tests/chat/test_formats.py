@@ -114,6 +114,7 @@ def test_a_closing_tag_inside_a_string_is_text(chats):
         ({"type": "array", "items": {"$ref": "#/$defs/Unit"}}, '["c"]', ["c"]),
         ({"type": "string", "format": "date"}, '"2020-01-02"', "2020-01-02"),
         ({"type": ["string", "integer"]}, "12", 12),
+        ({"enum": list(map(str, range(2500)))}, '"12"', "12"),
     ],
 )
 def test_a_value_that_is_written_by_itself_keeps_its_type(chats, schema, written, value):
@@ -162,11 +163,10 @@ def test_mistrals_tokenizers_call_in_their_format_and_take_the_call_back(kind):
     )
 
 
-def test_many_tools_with_optional_arguments_fit_a_grammar(chats):
-    arguments = {f"argument_{at}": {"type": ["string", "integer"][at % 2], "description": "x" * 20} for at in range(8)}
-    tools = [tool(f"tool_{at}", **arguments) for at in range(128)]
-    grammar = chats("xml").request(tools=tools).params.structured_outputs.grammar
-    assert (grammar.count("%json"), grammar.count("<parameter=argument_7>")) == (1, 2 * 128)
+def test_the_most_tools_may_have_optional_arguments(chats):
+    tools = [tool(f"t{at}", **{key: {"type": "boolean"} for key in "ab"}) for at in range(512)]
+    reply = "<tool_call>\n<function=t51>\n<parameter=b>\nTrue\n</parameter>\n</function>\n</tool_call>"
+    assert calls_of(chats("xml").script(reply, tools=tools)) == [("t51", {"b": True})]
 
 
 def test_an_argument_takes_only_the_definitions_that_it_needs(chats):
@@ -177,3 +177,4 @@ def test_an_argument_takes_only_the_definitions_that_it_needs(chats):
     }
     reply = '<tool_call>\n<function=f>\n<parameter=x7>\n["c"]\n</parameter>\n</function>\n</tool_call>'
     assert calls_of(chats("xml").script(reply, tools=[described])) == [("f", {"x7": ["c"]})]
+    assert chats("xml").request(tools=[described]).params.structured_outputs.grammar.count("x" * 200) == 40

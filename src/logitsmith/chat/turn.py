@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
-import pydantic
-
 from logitsmith.chat import conversation
 from logitsmith.chat.calls.format import DESCRIBED, CallFormat
 from logitsmith.chat.calls.graph import Calls, fits
@@ -26,6 +24,8 @@ from logitsmith.params.structured import StructuredOutputs
 from logitsmith.processors.grammar.pool import pool_of
 
 TURN_KEYS = ("tools", "tool_choice", "parallel_tool_calls", "separate_reasoning")  # of a prompt with `messages`
+# Arguments that are written one by one take about three times the room in a grammar that they take in a schema.
+_MOST_GRAMMAR_BYTES = 4 * limits.MAX_GRAMMAR_BYTES
 
 
 class Turn:
@@ -125,12 +125,10 @@ class Turn:
         assert self._use is not None
         given = self._params.structured_outputs
         lenient = not all(tool.is_strict for tool in self._use.allowed) or bool(given and given.lenient)
-        options = {"lenient": lenient, "finish_in_budget": bool(given and given.finish_in_budget)}
-        try:
-            return StructuredOutputs.model_validate({"grammar": grammar, **options})
-        except pydantic.ValidationError:
-            message = f"tools: are too large: their grammar exceeds {limits.MAX_GRAMMAR_BYTES:,} bytes"
-            raise InvalidRequest(message, "tools") from None
+        options: dict[str, Any] = {"lenient": lenient, "finish_in_budget": bool(given and given.finish_in_budget)}
+        if len(grammar.encode(errors="replace")) > _MOST_GRAMMAR_BYTES:
+            raise InvalidRequest(f"tools: are too large: their grammar exceeds {_MOST_GRAMMAR_BYTES:,} bytes", "tools")
+        return StructuredOutputs.model_construct(grammar=grammar, **options)
 
     def _special_tags(self, thinking: Thinking | None) -> list[str]:
         """Those of the formats, which the text of a reply would otherwise leave out."""

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 MOST_KEYED = 64  # arguments of one tool; each optional one can be followed by all the later ones
+_MOST_VALUES = 1000  # that are written without JSON; llguidance fails where over 2,000 parts could come next
 _DEFINITIONS = ("$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", *_DEFINITIONS}
 _ANNOTATIONS |= {"example", "readOnly", "writeOnly"}  # of tools that are made from OpenAPI, as are names with `x-`
@@ -114,7 +115,8 @@ def _simple_values(schema: Schema, root: Schema) -> list[Strings | str | bool | 
         if not isinstance(option := _resolved(option, root), dict) or not (own := _values_of_option(option)):
             return None
         values += own
-    return values if values and sum(isinstance(value, Strings) for value in values) <= 1 else None
+    is_simple = 0 < len(values) <= _MOST_VALUES and sum(isinstance(value, Strings) for value in values) <= 1
+    return values if is_simple else None
 
 
 def _values_of_option(schema: Schema) -> list[Strings | str | bool | None] | None:

@@ -67,27 +67,29 @@ class _Builder:
         self._format, self._is_parallel, self._tags = call_format, use.is_parallel, tags
         self._endings = self._ending_segments(call_format.ending, json="}" if call_format.keyed else "")
         for tool in use.allowed:
-            self.starts += self._keyed_calls(tool, call_format.keyed) if call_format.keyed else [self._json_call(tool)]
+            self.starts.append(
+                self._keyed_call(tool, call_format.keyed) if call_format.keyed else self._json_call(tool)
+            )
 
     def _json_call(self, tool: Tool) -> Segment:
         head = self._format.head.replace(NAME, tool.name)
         return Segment(head, self._endings, JsonValue(closed(tool.parameters)), tool)
 
-    def _ending_segments(self, ending: Ending, json: str, tool: Tool | None = None) -> list[Segment]:
+    def _ending_segments(self, ending: Ending, json: str) -> list[Segment]:
         """The last call may be followed by a newline, or else a model that writes one would be made to call again."""
-        name, last = tool.name if tool else "", ending.last.rstrip()
+        last = ending.last.rstrip()
         texts = dict.fromkeys((last, f"{last}\n", ending.last))
-        segments = [Segment(name + text, tool=tool, json=json) for text in texts]
+        segments = [Segment(text, json=json) for text in texts]
         if self._is_parallel and ending.more is not None:
-            segments.append(Segment(name + ending.more, self.starts, tool=tool, json=json))
+            segments.append(Segment(ending.more, self.starts, json=json))
         return segments
 
-    def _keyed_calls(self, tool: Tool, keyed: KeyedFormat) -> list[Segment]:
+    def _keyed_call(self, tool: Tool, keyed: KeyedFormat) -> Segment:
         """From the last argument back, since an optional one adds to what could have come in its place."""
         arguments = arguments_of(tool.parameters)
         assert arguments is not None
-        head = self._format.head.replace(NAME, tool.name)
-        first, later = self._ending_segments(keyed.empty, "{}", tool), self._endings
+        head = self._format.head.removeprefix(NAME)
+        first, later = self._ending_segments(keyed.empty, "{}"), self._endings
         for argument in reversed(sorted(arguments, key=_sort_key) if keyed.sorts_keys else arguments):
             values = self._values(argument, keyed, later)
             if argument.is_required:
@@ -95,9 +97,9 @@ class _Builder:
             key = f"{_json(argument.key)}: "
             for before, following in values.items():
                 text = argument.key + before
-                first = [Segment(head + text, following, tool=tool, json="{" + key), *first]
+                first = [Segment(head + text, following, json="{" + key), *first]
                 later = [Segment(keyed.separator + text, following, json=", " + key), *later]
-        return first
+        return Segment(tool.name, first, tool=tool)
 
     def _values(self, argument: Argument, keyed: KeyedFormat, following: list[Segment]) -> dict[str, list[Segment]]:
         """The ways to write an argument's value, by the text between its key and that value."""

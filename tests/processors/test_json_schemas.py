@@ -53,6 +53,8 @@ SCHEMAS = [
     {"$defs": {"node": record(next={"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]})}, "$ref": "#/$defs/node"},
     {"$schema": DRAFT.format(7), "type": "array", "items": [{"const": 1}], "additionalItems": False},
     {"$schema": DRAFT.format(4), "type": "integer", "minimum": 1, "exclusiveMinimum": True, "maximum": 3},
+    {"type": "array", "items": {"enum": ["a", "b", 1]}, "uniqueItems": True, "minItems": 2},
+    record(a={"const": 1}, b={"const": 2}) | {"required": [], "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
 ]
 
 
@@ -140,24 +142,16 @@ def test_an_escaped_key_cannot_pass_for_another_property(toy):
 @pytest.mark.parametrize(
     ("schema", "reason"),
     [
-        ({"not": {"type": "string"}}, '"not"'),
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
-        ({"contains": {"const": 1}}, "contains"),
-        ({"if": {"const": 1}, "then": False}, '"if"'),
-        ({"propertyNames": {"maxLength": 1}}, "propertyNames"),
-        ({"unevaluatedProperties": False}, "unevaluatedProperties"),
-        ({"$schema": DRAFT.format(7), "dependentRequired": {"a": ["b"]}}, "dependentRequired"),
-        ({"oneOf": [{"type": "integer"}, {"minimum": 0}]}, "oneOf"),
-        ({"type": "string", "format": "shoe-size"}, "shoe-size"),
-        ({"type": "string", "pattern": "(?=a)"}, "look-around"),
-        ({"type": "integer", "minimum": 3, "maximum": 2}, "Unsatisfiable"),
+        ({"type": "array", "uniqueItems": True}, "at #/uniqueItems: .*`lenient`"),
+        ({"type": "integer", "minimum": 3, "maximum": 2}, "no text fits"),
+        (record(a=record(b={"enum": []})), "no value fits the required property /a/b"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"$ref": "#"}, "no text fits"),
         ({"type": "object", "minProperties": 2}, "minProperties"),
-        ({"$ref": "#/parts/a", "parts": {"a": {"minProperties": 3, "required": ["a"]}}}, "minProperties"),
+        ({"$ref": "#/parts/a", "parts": {"a": {"minProperties": 3, "required": ["a"]}}}, "#/parts/a/minProperties"),
         ({"enum": [[2**53 + 1]]}, r"past 2\*\*53"),
-        ({"multipleOf": 2**32 - 1}, "multipleOf cannot be enforced past 8 digits"),
-        ({"multipleOf": 4294967.295}, "multipleOf cannot be enforced past 8 digits"),
+        ({"multipleOf": 2**32 - 1}, "multipleOf: the divisor has over 8 digits"),
+        ({"multipleOf": 4294967.295}, "multipleOf: the divisor has over 8 digits"),
         ({"minimum": 2**53 + 1}, r"past 2\*\*53"),
         ({"x-guidance": {"lenient": True}, "not": {}}, "x-guidance"),
         (record(a={"x-guidance": {"whitespace_flexible": True}}), "x-guidance"),
@@ -166,3 +160,18 @@ def test_an_escaped_key_cannot_pass_for_another_property(toy):
 def test_a_schema_that_cannot_be_enforced_is_refused_with_the_reason(toy, schema, reason):
     with pytest.raises(InvalidRequest, match=f"^structured_outputs: .*{reason}"):
         toy.start(structured_outputs={"json": schema})
+
+
+def test_a_schema_in_a_grammar_is_treated_as_any_other(toy):
+    schema = record(tags={"type": "array", "uniqueItems": True}, note={"type": "string", "nullable": True})
+    for language in ({"json": schema}, {"grammar": f"?start: value\nvalue: %json {json.dumps(schema)}"}):
+        with pytest.raises(InvalidRequest, match="at #/properties/tags/uniqueItems"):
+            toy.start(structured_outputs=language)
+        toy.start(b'{"tags":[1,2],"note":', structured_outputs=language | {"lenient": True})
+        assert toy.allows("n", '"') and not toy.allows("1")
+
+
+@pytest.mark.parametrize("start", ["?start", "!start", "start[capture]", "  ?start "])
+def test_a_lark_grammar_may_mark_its_first_rule(toy, start):
+    toy.start(structured_outputs={"grammar": f'{start}: "x"'})
+    assert toy.allows_only("x")

@@ -16,7 +16,7 @@ _EVERY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
 _LARK_PART = re.compile(
     r'"(?:\\.|[^"\\\n])*+"?|(?://|#).*|/(?:\\.|[^/\\])*+/?|(?P<json>%json\s*)|(?P<temperature>\btemperature\s*=)'
 )
-_LARK_START = re.compile(r"^[ \t]*+(?:%llguidance\b|start\s*+:(?!:=))", re.MULTILINE)
+_LARK_START = re.compile(r"^[ \t]*+(?:%llguidance\b|[?!]?start\s*+(?:\[[^]\n]*+]\s*+)?:(?!:=))", re.MULTILINE)
 _GBNF_START = re.compile(r"(?:\s|#[^\r\n]*+)*+[\w-]++\s*+::=")  # a GBNF text may span lines, and one may say `start:`
 
 
@@ -28,6 +28,7 @@ class Language(Protocol):
     regex: str | None
     choice: tuple[str, ...] | None
     grammar: str | None
+    lenient: bool
 
 
 def lark_source(language: Language, special_ids: Container[int], opaque_classes: bool = False) -> str:
@@ -44,8 +45,9 @@ def _rules(language: Language, special_ids: Container[int], opaque_classes: bool
         return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, language.choice))
     if language.grammar is not None:
         grammar = language.grammar.removeprefix("\ufeff")  # which a file saved on Windows may start with
-        return _checked_lark(_as_lark(grammar, special_ids, opaque_classes))
-    return "start: %json " + schema_text({"type": "object"} if language.json_object else language.json_schema)
+        return _checked_lark(_as_lark(grammar, special_ids, opaque_classes), language.lenient)
+    schema = {"type": "object"} if language.json_object else language.json_schema
+    return "start: %json " + schema_text(schema, language.lenient)
 
 
 def _as_lark(grammar: str, special_ids: Container[int], opaque_classes: bool) -> str:
@@ -57,7 +59,7 @@ def _as_lark(grammar: str, special_ids: Container[int], opaque_classes: bool) ->
         raise ValueError(f"must be Lark, with a rule `start:`, or GBNF; as GBNF: {reason(str(error))}") from None
 
 
-def _checked_lark(lark: str) -> str:
+def _checked_lark(lark: str, lenient: bool) -> str:
     """Hold the schemas inside a grammar to the rules for any other."""
     pieces, position = [], 0
     while match := _LARK_PART.search(lark, position):
@@ -67,7 +69,7 @@ def _checked_lark(lark: str) -> str:
             raise ValueError("a grammar cannot set the temperature")
         if match["json"]:
             schema, position = json.JSONDecoder().raw_decode(lark, position)
-            pieces.append(schema_text(schema))
+            pieces.append(schema_text(schema, lenient))
     return "".join(pieces) + lark[position:]
 
 

@@ -21,7 +21,7 @@ def random_pattern(chance, depth=2):
         return character + chance.choice(["", "", "", "*", "+?", "{1,2}", r"\b", "(?<!b)", "$"])
 
     options = ["".join(atom() for _ in range(chance.randint(1, 3))) for _ in range(chance.choice([1, 1, 2]))]
-    return "|".join(chance.choice(["", "^"] if depth == 2 else [""]) + option for option in options)
+    return "|".join(chance.choice(["", "^", "^", r"\b"] if depth == 2 else [""]) + option for option in options)
 
 
 def check_random_pattern(seed):
@@ -47,6 +47,7 @@ def test_random_patterns():
     ("pattern", "good", "bad"),
     [
         ("^{a}$", "{a}", "a"),
+        (r"\b(?:high|low)\b", "so-low", "slow"),
         (r"^\<[^]\>$", "<\n>", "<>"),
         (r"^[[a]$", "[", "b"),
         (r"^(?!aws:)[\p{L}:]+$", "é:b", "aws:b"),

@@ -88,6 +88,12 @@ def test_many_conditions_on_one_tag_do_not_multiply():
     assert all(map(language.has, [{}, {"tag": 40}, {"tag": 39, "key39": 1}])) and not language.has({"tag": 39})
 
 
+def test_a_branch_does_not_take_a_malformed_copy_of_another():
+    branches = [{"properties": {name: having("x", required=["x"])}, "required": [name]} for name in "abcdefghij"]
+    language = SchemaLanguage({"properties": dict.fromkeys("abcdefghij", True), "oneOf": branches})
+    assert language.has({"j": {"x": 1}}) and not language.has({"a": {}, "j": {"x": 1}})
+
+
 def test_large_unions():
     tagged = [{"type": "object", "properties": {"tag": {"const": tag}}, "required": ["tag"]} for tag in range(100)]
     language = SchemaLanguage({"oneOf": tagged + [{"const": f"word{number}"} for number in range(2000)]})
@@ -100,6 +106,7 @@ def test_no_comma_is_taken_when_no_key_is_left():
 
 
 PAIRS = {f"a{number}": [f"b{number}"] for number in range(9)}
+CROWDED = having(*map(str, range(100)), dependentRequired={name: ["x"] for name in "abc"})
 
 
 @pytest.mark.parametrize(
@@ -113,6 +120,7 @@ PAIRS = {f"a{number}": [f"b{number}"] for number in range(9)}
         ({"type": "object", "patternProperties": {r"(a)\1": INTEGER}}, r"patternProperties/(a)\1", {"aa": 1}, 1),
         ({"type": "array", "contains": INTEGER, "maxContains": 1}, "maxContains", [1], []),
         (having(dependentRequired=PAIRS), "dependentRequired/a", {"a8": 1, "b8": 1}, {"a0": 1}),
+        ({"anyOf": [CROWDED, CROWDED | {"title": "again"}]}, "anyOf/0/dependentRequired", {"0": 1}, {"0": "a"}),
         (having(*map(str, range(30)), maxProperties=15), "maxProperties", {"0": 1}, {"0": "a"}),
         (having(anyOf=[having("a"), having("b")], unevaluatedProperties=False), "unevaluatedProperties", {"a": 1}, 1),
         (INTEGER | {"$dynamicRef": "#a"}, "$dynamicRef", 1, "a"),

@@ -13,8 +13,10 @@ _Point = tuple[tuple[object, ...], str | None]
 
 
 def is_crowded(alternatives: Sequence[Shape], solver: Solver) -> bool:
-    if len(alternatives) > limits.MOST_ALTERNATIVES:
-        return True
+    return len(alternatives) > limits.MOST_ALTERNATIVES or has_too_many_keys(alternatives, solver)
+
+
+def has_too_many_keys(alternatives: Sequence[Shape], solver: Solver) -> bool:
     objects = [shape for shape in alternatives if isinstance(shape, Object)]
     next_keys = Counter[_Point]()
     for shape in objects if len(objects) > 1 else ():

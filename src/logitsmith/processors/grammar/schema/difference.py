@@ -84,15 +84,23 @@ class Difference:
     def _objects(self, shape: Object, other: Object, path: str) -> Iterator[Shape]:
         """A key that `shape` does not declare is forced on it only if nothing else sets it apart."""
         pieces: list[Shape] = [*_other_sizes(replace(shape, least=max(shape.least, len(shape.required))), other)]
-        for name in (name for name in other.required if name not in shape.required):
+        lacking = [name for name in other.required if name not in shape.required]
+        placeholders = [name for name in lacking if self._is_placeholder(name, shape, other)]
+        for name in lacking:
             pieces.append(shape.forbidding(name))
             shape = shape.requiring(name) if shape.properties else shape
-        pieces += self._other_values(shape, other, dict.fromkeys([*shape.properties, *shape.required]), path)
+        names = dict.fromkeys([*shape.properties, *shape.required])
+        pieces += self._other_values(shape, other, (name for name in names if name not in placeholders), path)
         yield from pieces
         if not pieces or not shape.properties:
             undeclared = [name for name in other.properties if name not in (*shape.properties, *shape.required)]
             yield from self._other_values(shape, other, undeclared, path)
             yield from self._other_keys(shape, other, path)
+
+    def _is_placeholder(self, name: str, shape: Object, other: Object) -> bool:
+        """Whether `shape` only lists a name, for `other` to describe as an object. Nobody wants a malformed one."""
+        described = self._solver.shapes(other.value(name))
+        return shape.properties.get(name) is ANYTHING and all(isinstance(each, Object) for each in described)
 
     def _other_values(self, shape: Object, other: Object, names: Iterable[str], path: str) -> Iterator[Shape]:
         for name in names:

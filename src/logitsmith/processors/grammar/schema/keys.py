@@ -24,6 +24,8 @@ class Keys:
     def with_one_rule(self, shape: Object) -> Object:
         """Every required key is then among its properties, and `names` has no more to say."""
         shape, names = self._named(shape.declaring(shape.required))
+        if not shape.rules and names is None:
+            return shape
         try:
             return replace(shape, rules=(self._beside_declared(self._rule(shape.rules, names), shape),))
         except Unsupported as error:
@@ -73,14 +75,16 @@ class Keys:
 
     def _beside_declared(self, rule: KeyRule, shape: Object) -> KeyRule:
         """Without the parts that leave no key to write, where llguidance would take a comma and then be stuck."""
-        patterns = {}
-        for pattern, value in rule.patterns.items():
-            if self._solver.may_fit(String((pattern,), besides=tuple(filter(pattern.matches, shape.properties)))):
-                patterns[self._undeclared(pattern, value, shape)] = value
+        usable = {pattern: value for pattern, value in rule.patterns.items() if self._leaves_a_key(pattern, shape)}
+        narrowed = {self._undeclared(pattern, value, shape): value for pattern, value in usable.items()}
+        patterns = narrowed if self._can_be_keys(narrowed) else usable
         if not rule.patterns or any(map(self._solver.is_possible, patterns.values())):
             return KeyRule(patterns, rule.otherwise)
         unmatched = String(unmatched=tuple(rule.patterns), besides=tuple(shape.properties))
         return KeyRule(patterns, rule.otherwise if self._solver.may_fit(unmatched) else NOTHING)
+
+    def _leaves_a_key(self, pattern: Pattern, shape: Object) -> bool:
+        return self._solver.may_fit(String((pattern,), besides=tuple(filter(pattern.matches, shape.properties))))
 
     def _undeclared(self, pattern: Pattern, value: Formula, shape: Object) -> Pattern:
         """The pattern without the declared keys, whose values llguidance would hold to the pattern's value too.

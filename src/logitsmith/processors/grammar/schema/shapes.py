@@ -205,6 +205,8 @@ def intersection(first: Shape, second: Shape) -> Shape | None:
 
 def _typed_intersection(first: Shape, second: Shape) -> Shape | None:
     match first, second:
+        case (Constants(), Array() | Object()) | (Array() | Object(), Constants()):
+            return None
         case (Constants() as listed, other) | (other, Constants() as listed):
             return _admitted(listed, other)
         case Number() as a, Number() as b:

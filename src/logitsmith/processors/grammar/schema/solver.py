@@ -16,7 +16,6 @@ from logitsmith.processors.grammar.schema.formulas import (
     OneOf,
     Tag,
     all_of,
-    any_of,
     resolved,
 )
 from logitsmith.processors.grammar.schema.patterns import Patterns
@@ -99,11 +98,14 @@ class Solver:
         listed = [part for part in formula.parts if self.constants(part) is not None]
         branches = [part for part in formula.parts if self.constants(part) is None]
         counts = Counter(key for part in listed for key in self.constants(part) or ())
-        repeated = [constants(value for (_, value), count in counts.items() if count > 1)]
-        found = list(self._without(any_of(*listed), branches + repeated, formula.path))
+        shapes = [shape for part in listed for shape in self.shapes(part) if isinstance(shape, Constants)]
+        values = constants(value for shape in shapes for value in shape.values.values())
+        single = Constants(
+            {key: each for key, each in values.values.items() if counts[key] == 1}, paths={"enum": formula.path}
+        )
+        found = list(self._without(single, branches, formula.path)) if single.values else []
         for index, branch in enumerate(branches):
-            others = [*branches[:index], *branches[index + 1 :], constants(value for _, value in counts)]
-            found += self._without(branch, others, formula.path)
+            found += self._without(branch, [*branches[:index], *branches[index + 1 :], values], formula.path)
         return found
 
     def _without(self, formula: Formula, others: list[Formula], path: str) -> Iterable[Shape]:

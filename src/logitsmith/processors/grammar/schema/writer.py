@@ -54,7 +54,7 @@ class Writer:
 
     def _option(self, shape: Shape) -> dict[str, Any]:
         if not isinstance(shape, Number | String):
-            return self._reference(shape, is_choice=False)
+            return self._container(shape) if shape.is_whole_type else self._reference(shape, is_choice=False)
         schema, gap = numbers.schema_of(shape) if isinstance(shape, Number) else self._strings.schema(shape)
         self.gaps += [gap] if gap else []
         return schema

@@ -7,7 +7,7 @@ from itertools import pairwise
 from logitsmith.processors.grammar.schema.regex import terms
 from logitsmith.processors.grammar.schema.regex.terms import EMPTY, NO_TEXT, Kind, Term, Unsupported
 
-_MOST_STATES = 400
+_MOST_STATES = 1000
 _LARGEST_RESULT = 5000  # in terms
 _MOST_WORK = 1_000_000  # terms differentiated for one schema, which takes about 2 s
 _START, _END = -1, -2  # two more states, around the automaton's own
@@ -54,7 +54,7 @@ class Automata:
         states, numbers, moves = [term], {term: 0}, []
         for state in states:
             followed = [] if state.is_plain else letters
-            self._work += state.size * len(followed)
+            self._work += state.size * len(followed) + len(states) // 4  # the second is for eliminating it
             if len(states) > _MOST_STATES or self._work > _MOST_WORK:
                 raise Unsupported("it is too complex")
             targets = [terms.derivative(state, letter.ranges[0][0]) for letter in followed]

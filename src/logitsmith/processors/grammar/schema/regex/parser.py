@@ -27,6 +27,8 @@ _MOST_PIECES_TRIED = 2000  # each optional assertion doubles them
 
 def term_of(pattern: str) -> Term:
     """The whole texts in which a search finds the pattern."""
+    if pattern.startswith(r"\b"):  # a search may as well take in the character that it looks back at
+        pattern = r"(?:^(?=\w)|[^]\b)" + pattern[2:]
     parser = _Parser(pattern)
     piece = parser.alternatives()
     if parser.take(r"\)"):

@@ -19,9 +19,9 @@ from tests.processors.schema_language import SchemaLanguage
 from tests.processors.toy import Toy
 
 
-def is_admitted(toy: Toy, schema: dict[str, Any], **options: bool) -> bool:
+def is_admitted(toy: Toy, schema: dict[str, Any], lenient: bool = False) -> bool:
     try:
-        toy.sampler.prepare(SamplingParams(structured_outputs={"json": schema, **options})).result()
+        toy.sampler.prepare(SamplingParams(structured_outputs={"json": schema, "lenient": lenient})).result()
     except InvalidRequest:
         return False
     return True
@@ -30,7 +30,8 @@ def is_admitted(toy: Toy, schema: dict[str, Any], **options: bool) -> bool:
 def valid_examples(schema: dict[str, Any]) -> list[Any]:
     listed = schema.get("examples")
     examples = [*(listed if isinstance(listed, list) else []), *([schema["example"]] if "example" in schema else [])]
-    validator = jsonschema.validators.validator_for(schema)(schema, format_checker=jsonschema.FormatChecker())
+    draft = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    validator = draft(schema, format_checker=jsonschema.FormatChecker())
     return [example for example in examples if validator.is_valid(example)]
 
 

@@ -47,6 +47,7 @@ def test_random_patterns():
     ("pattern", "good", "bad"),
     [
         ("^{a}$", "{a}", "a"),
+        ("^((?!ab)[a-z])+$", "ba", "cabc"),
         (r"\b(?:high|low)\b", "so-low", "slow"),
         (r"^\<[^]\>$", "<\n>", "<>"),
         (r"^[[a]$", "[", "b"),

@@ -67,9 +67,9 @@ class Conditions:
             return self._without(shape, condition.formula, condition.path)
         if isinstance(condition, Conditional):
             return self._either_way(shape, condition)
-        return [
-            shape.requiring(condition.name) if isinstance(shape, Object) and condition.name in shape.optional else shape
-        ]
+        if isinstance(shape, Object) and condition.name in shape.optional:
+            return [shape.requiring(condition.name)]
+        return [shape]
 
     def _either_way(self, shape: Shape, conditional: Conditional) -> list[Shape]:
         if conditional.otherwise is ANYTHING and self._already_has(shape, conditional.then):
@@ -108,7 +108,8 @@ class Conditions:
         both = replace(both, conditions=())
         for condition in other.conditions:
             pieces += self._within(both, _opposite(condition))
-        pieces += [both] if other.gaps else []  # some of its values may break what the gap leaves out
+        if other.gaps:  # some of the common values may break what the gap leaves out
+            pieces.append(both)
         return [piece for piece in pieces if self._solver.may_fit(piece)]
 
     def _count_work(self, shape: Shape) -> None:

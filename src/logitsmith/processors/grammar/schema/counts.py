@@ -19,7 +19,7 @@ def with_counts(shape: Object, solver: Solver) -> list[Object]:
     path = shape.path_of("maxProperties", "minProperties")
     if not _is_open(shape, solver):
         shape = replace(shape, rules=(CLOSED,))
-    elif shape.least > len(shape.required) + 1 and (_is_map(shape) or not shape.optional):
+    elif shape.least > len(shape.required) + 1 and (_is_map(shape) or shape.least > _most_distinct(shape)):
         gapped = shape.with_gap(shape.path_of("minProperties"), "a repeated key would count twice")
         return with_counts(replace(gapped, least=len(shape.required) + 1), solver)
     found = (piece for each in _with_few_enough(shape) for piece in _with_enough(each))
@@ -27,6 +27,11 @@ def with_counts(shape: Object, solver: Solver) -> list[Object]:
     if is_crowded(pieces, solver):
         return [replace(shape.with_gap(path, TOO_MANY_CASES), least=0, most=math.inf)]
     return pieces
+
+
+def _most_distinct(shape: Object) -> int:
+    """How many keys are sure to differ: the declared ones, and one other."""
+    return len(shape.required) + len(shape.optional) + 1
 
 
 def _is_open(shape: Object, solver: Solver) -> bool:

@@ -14,14 +14,17 @@ class Graph:
     def __init__(self, root: Formula, rewrites: Rewrites) -> None:
         self.uses = Counter([resolved(root)])
         self._shapes: dict[Formula, list[Shape]] = {}
-        formulas, seen = [resolved(root)], set[Shape]()
-        for formula in formulas:
-            self._shapes[formula] = rewrites.shapes(formula)
-            for member in (each for shape in self._shapes[formula] if shape not in seen for each in _members(shape)):
-                formulas += [member] if member not in self.uses else []
-                self.uses[member] += 1
-            seen.update(self._shapes[formula])
+        self._explore(rewrites)
         self._finite = self._finite_shapes()
+
+    def _explore(self, rewrites: Rewrites) -> None:
+        formulas, seen = list(self.uses), set[Shape]()
+        for formula in formulas:  # the list grows as they are found
+            self._shapes[formula] = shapes = rewrites.shapes(formula)
+            members = [member for shape in shapes if shape not in seen for member in _members(shape)]
+            formulas += [member for member in dict.fromkeys(members) if member not in self.uses]
+            self.uses.update(members)
+            seen.update(shapes)
 
     def shapes(self, formula: Formula) -> list[Shape]:
         return [shape for shape in self._shapes[resolved(formula)] if shape in self._finite]
@@ -54,7 +57,7 @@ def _needs(shape: Shape) -> list[list[Formula]]:
     """A value of the shape holds a value of one formula from each list."""
     if not isinstance(shape, Array | Object):
         return []
-    needs_undeclared = isinstance(shape, Object) and shape.rules and shape.least > len(shape.required)
-    return [[each] for each in shape.needs] + (
-        [_undeclared(shape)] if isinstance(shape, Object) and needs_undeclared else []
-    )
+    needs = [[each] for each in shape.needs]
+    if isinstance(shape, Object) and shape.rules and shape.least > len(shape.required):
+        needs.append(_undeclared(shape))
+    return needs

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from logitsmith.processors.grammar.schema.shapes import Array, Object, Shape
 
-MOST_ALTERNATIVES = 256  # for one value
-MOST_PAIRS = 20_000  # of alternatives, tried in one intersection
+MOST_ALTERNATIVES = 256  # that a rewrite makes for one value
+MOST_PAIRS = 50_000  # of alternatives that are tried, to intersect two unions
+MOST_COMMON = 1200  # of those pairs that may have values; llguidance's parser has room for no more
 MOST_WORK = 400_000  # parts of shapes that are compared while conditions are applied
 MOST_ADDED_PARTS = 12_000  # to a whole schema; llguidance takes about twice that many in all
 MOST_NEXT_KEYS = 500  # that may come next at one point; llguidance's parser has room for about 620

@@ -71,7 +71,7 @@ class Solver:
                     found = self.meet(found, part)
                 return found
             case AnyOf(parts):
-                return list(dict.fromkeys(shape for part in parts for shape in self.shapes(part)))
+                return _with_one_list(list(dict.fromkeys(shape for part in parts for shape in self.shapes(part))))
             case OneOf():
                 return self._exactly_one(formula)
             case Tag():
@@ -89,7 +89,7 @@ class Solver:
         if len(shapes) * len(others) <= max(limits.MOST_PAIRS, len(EVERY_TYPE) * most):
             found = [both for shape in shapes for other in others if (both := intersection(shape, other))]
             found = found if len(found) <= most else [shape for shape in found if self.may_fit(shape)]
-            if len(found) <= max(most, limits.MOST_ALTERNATIVES):
+            if len(found) <= max(most, limits.MOST_COMMON):
                 return found
         return [shape.with_gap(others[0].path_of(*others[0].paths), TOO_MANY_CASES) for shape in shapes]
 
@@ -98,12 +98,9 @@ class Solver:
         listed = [part for part in formula.parts if self.constants(part) is not None]
         branches = [part for part in formula.parts if self.constants(part) is None]
         counts = Counter(key for part in listed for key in self.constants(part) or ())
-        shapes = [shape for part in listed for shape in self.shapes(part) if isinstance(shape, Constants)]
-        values = constants(value for shape in shapes for value in shape.values.values())
-        single = Constants(
-            {key: each for key, each in values.values.items() if counts[key] == 1}, paths={"enum": formula.path}
-        )
-        found = list(self._without(single, branches, formula.path)) if single.values else []
+        values = _one_list(_plain_lists([shape for part in listed for shape in self.shapes(part)]))
+        single = replace(values, values={key: each for key, each in values.values.items() if counts[key] == 1})
+        found = list(self._without(single, branches, formula.path))
         for index, branch in enumerate(branches):
             found += self._without(branch, [*branches[:index], *branches[index + 1 :], values], formula.path)
         return found
@@ -116,7 +113,7 @@ class Solver:
         """Exactly the values of a formula that is a plain list of them, or else None."""
         if formula not in self._constants:
             shapes = self.shapes(formula)
-            plain = [each for each in shapes if isinstance(each, Constants) and not each.conditions and not each.gaps]
+            plain = _plain_lists(shapes)
             keys = frozenset(key for shape in plain for key in shape.values)
             self._constants[formula] = keys if len(plain) == len(shapes) else None
         return self._constants[formula]
@@ -129,9 +126,8 @@ class Solver:
             self._possible[formula] = True  # which a recursive schema assumes of itself
             self._depth += 1
             try:
-                self._possible[formula] = self._depth > limits.DEEPEST_PROOF or any(
-                    map(self.may_fit, self.shapes(formula))
-                )
+                if self._depth <= limits.DEEPEST_PROOF:
+                    self._possible[formula] = any(map(self.may_fit, self.shapes(formula)))
             except _Circular:
                 del self._possible[formula]
                 return True
@@ -153,3 +149,19 @@ class Solver:
         """False if a `not` plainly rules the constant out, as it does a tag in the `else` of many an `if`."""
         ruled_out = (self.constants(each.formula) for each in shape.conditions if isinstance(each, Not))
         return not any(value in keys for keys in ruled_out if keys)
+
+
+def _plain_lists(shapes: Sequence[Shape]) -> list[Constants]:
+    return [shape for shape in shapes if isinstance(shape, Constants) and not shape.conditions and not shape.gaps]
+
+
+def _one_list(lists: list[Constants]) -> Constants:
+    joined = constants(value for shape in lists for value in shape.values.values())
+    return replace(joined, paths=lists[0].paths) if lists else joined
+
+
+def _with_one_list(shapes: list[Shape]) -> list[Shape]:
+    """A choice of constants is then intersected as one shape, not pair by pair."""
+    lists = _plain_lists(shapes)
+    joined = set[Shape](lists)
+    return [_one_list(lists), *(shape for shape in shapes if shape not in joined)] if len(lists) > 1 else shapes

@@ -56,7 +56,8 @@ class Writer:
         if not isinstance(shape, Number | String):
             return self._container(shape) if shape.is_whole_type else self._reference(shape, is_choice=False)
         schema, gap = numbers.schema_of(shape) if isinstance(shape, Number) else self._strings.schema(shape)
-        self.gaps += [gap] if gap else []
+        if gap:
+            self.gaps.append(gap)
         return schema
 
     def _constants(self, shapes: list[Constants]) -> list[dict[str, Any]]:

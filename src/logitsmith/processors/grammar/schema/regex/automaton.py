@@ -8,7 +8,7 @@ from logitsmith.processors.grammar.schema.regex import terms
 from logitsmith.processors.grammar.schema.regex.terms import EMPTY, NO_TEXT, Kind, Term, Unsupported
 
 _MOST_STATES = 1000
-_LARGEST_RESULT = 5000  # in terms
+_LARGEST_RESULT = 20_000  # in terms
 _MOST_WORK = 1_000_000  # terms differentiated for one schema, which takes about 2 s
 _START, _END = -1, -2  # two more states, around the automaton's own
 

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from functools import reduce
 
 from logitsmith.processors.grammar.schema.regex import terms
-from logitsmith.processors.grammar.schema.regex.terms import ANY_TEXT, EMPTY, NO_TEXT, Ranges, Term, Unsupported
+from logitsmith.processors.grammar.schema.regex.assertions import (
+    Check,
+    Guarded,
+    Piece,
+    at_start_after,
+    at_text_start,
+    at_word_boundary,
+    ending_in,
+    guarded_to_the_end,
+    takes_no_text,
+)
+from logitsmith.processors.grammar.schema.regex.terms import ANY_TEXT, CLASSES, EMPTY, Ranges, Term, Unsupported
 
-# A piece that is not a plain term holds an assertion, and so depends on the text around it. It is given the term for
-# all the text after it, and whether it is at the start of the text, or None if it may be there or not.
-Assertion = Callable[[Term, bool | None], Term]
-Piece = Term | Assertion
-
-_SPACES = (9, 13), (32, 32), (0x85, 0x85), (0xA0, 0xA0), (0x1680, 0x1680), (0x2000, 0x200A), (0x2028, 0x2029)
-_CLASSES: dict[str, Ranges] = {  # as llguidance has them
-    "d": ((48, 57),),
-    "w": ((48, 57), (65, 90), (95, 95), (97, 122)),
-    "s": (*_SPACES, (0x202F, 0x202F), (0x205F, 0x205F), (0x3000, 0x3000)),
-}
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "0": "\0"}
 _COUNTS = {"*": (0, math.inf), "+": (1, math.inf), "?": (0, 1)}
 _WITH_PROPERTY = r"\\[pP]\{[\w=]+\}|\[(?:[^\\\[\]]|\\[^pP])*+\\[pP](?:[^\\\[\]]|\\.)*+\]"
@@ -56,7 +56,7 @@ class _Parser:
         options = [self._sequence()]
         while self.take(r"\|"):
             options.append(self._sequence())
-        return self._either(options)
+        return self._either(options) if len(options) > 1 else options[0]
 
     def _either(self, options: list[Piece]) -> Piece:
         if len(plain := [option for option in options if isinstance(option, Term)]) == len(options):
@@ -77,19 +77,23 @@ class _Parser:
         if not isinstance(last, Term) or last.takes_empty:
             raise Unsupported("it has \\b or a look-behind after a part that may be empty")
         if opening == r"\b":
-            return lambda rest, _: _at_word_boundary(last, rest)
+            return lambda rest, _: at_word_boundary(last, rest)
         if not isinstance(behind := self._group(""), Term) or behind.kind is not terms.Kind.CLASS:
             raise Unsupported("it looks behind at more than one character")
-        return _ending_in(last, behind if opening == "(?<=" else terms.none_of(behind.ranges))
+        return ending_in(last, behind if opening == "(?<=" else terms.none_of(behind.ranges))
 
     def _followed_by(self, first: Piece, second: Piece) -> Piece:
         if isinstance(first, Term) and isinstance(second, Term):
             return terms.sequence(first, second)
 
         def piece(rest: Term, at_start: bool | None) -> Term:
-            return self.before(first, self.before(second, rest, _at_start_after(first, at_start)), at_start)
+            return self.before(first, self.before(second, rest, at_start_after(first, at_start)), at_start)
 
-        return second if first == EMPTY else _Check(piece) if _takes_no_text(first, second) else piece
+        if first == EMPTY:
+            return second
+        if isinstance(first, Check) and isinstance(second, Term) and second.kind is terms.Kind.CLASS:
+            return Guarded(piece)
+        return Check(piece) if takes_no_text(first, second) else piece
 
     def _counted(self, piece: Piece) -> Piece:
         found = self.take(r"(?:([*+?])|\{(\d{1,9})(,?)(\d{0,9})\})\??")
@@ -99,6 +103,8 @@ class _Parser:
         counts = _COUNTS[sign] if sign else (int(least), int(most) if most else math.inf if comma else int(least))
         if isinstance(piece, Term):
             return terms.repeated(piece, *counts)
+        if isinstance(piece, Guarded) and counts != (0, 1):
+            return lambda rest, _: guarded_to_the_end(piece, terms.repeated(terms.ANY_CHARACTER, *counts), rest)
         if counts != (0, 1):
             raise Unsupported("it repeats an anchor or a look-ahead")
         return self._either([piece, EMPTY])
@@ -107,7 +113,7 @@ class _Parser:
         if group := self.take(r"\((\?[:=!]|\?P?<\w+>|(?!\?))"):
             return self._group(group[1])
         if anchor := self.take(r"[$^]"):
-            return _Check(_start if anchor[0] == "^" else lambda rest, _: terms.both(rest, EMPTY))
+            return Check(at_text_start if anchor[0] == "^" else lambda rest, _: terms.both(rest, EMPTY))
         if found := self.take(_WITH_PROPERTY):
             return Term(terms.Kind.PROPERTY, text=found[0])
         if opening := self.take(r"\[\^?"):
@@ -125,7 +131,7 @@ class _Parser:
             ahead = self.before(inner, ANY_TEXT, at_start)
             return terms.both(rest, ahead if opening == "?=" else terms.negated(ahead))
 
-        return _Check(look_ahead) if opening in ("?=", "?!") else inner
+        return Check(look_ahead) if opening in ("?=", "?!") else inner
 
     def _class(self, build: Callable[[Ranges], Term]) -> Term:
         ranges: Ranges = ()
@@ -138,7 +144,7 @@ class _Parser:
 
     def _character(self) -> Term:
         if found := self.take(r"\\([dws])|\\([DWS])"):
-            return terms.one_of(_CLASSES[found[1]]) if found[1] else terms.none_of(_CLASSES[found[2].lower()])
+            return terms.one_of(CLASSES[found[1]]) if found[1] else terms.none_of(CLASSES[found[2].lower()])
         if found := self.take(
             r"(?i:\\x([\da-f]{2})|\\u(?!d[89a-f])([\da-f]{4})|\\[ux]\{((?:10|0?[\da-f])?[\da-f]{1,4})\})"
         ):
@@ -149,43 +155,6 @@ class _Parser:
             return terms.literal(found[1] or found[2])
         escape = self._pattern[self._position :][:2]
         raise Unsupported(f"it has the escape {escape}" if escape else "it has an unmatched bracket")
-
-
-class _Check:
-    """An assertion that takes no text itself."""
-
-    def __init__(self, assertion: Assertion) -> None:
-        self._assertion = assertion
-
-    def __call__(self, rest: Term, at_start: bool | None) -> Term:
-        return self._assertion(rest, at_start)
-
-
-def _takes_no_text(*pieces: Piece) -> bool:
-    return all(isinstance(piece, _Check) or piece == EMPTY for piece in pieces)
-
-
-def _at_start_after(piece: Piece, at_start: bool | None) -> bool | None:
-    if at_start is False or _takes_no_text(piece):
-        return at_start
-    return False if isinstance(piece, Term) and not piece.takes_empty else None
-
-
-def _start(rest: Term, at_start: bool | None) -> Term:
-    if at_start is None:
-        raise Unsupported("it has a ^ in the middle")
-    return rest if at_start else NO_TEXT
-
-
-def _ending_in(term: Term, character: Term) -> Term:
-    return terms.both(term, terms.sequence(ANY_TEXT, character))
-
-
-def _at_word_boundary(last: Term, rest: Term) -> Term:
-    word, other = terms.one_of(_CLASSES["w"]), terms.none_of(_CLASSES["w"])
-    starts_word = terms.sequence(word, ANY_TEXT)
-    ending = terms.sequence(_ending_in(last, word), terms.both(rest, terms.negated(starts_word)))
-    return terms.either(ending, terms.sequence(_ending_in(last, other), terms.both(rest, starts_word)))
 
 
 def _span(first: Ranges, last: Ranges) -> Ranges:

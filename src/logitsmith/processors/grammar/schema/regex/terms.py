@@ -8,6 +8,12 @@ from functools import cached_property
 
 Ranges = tuple[tuple[int, int], ...]  # of code points: inclusive, ascending and apart
 LAST_CODE_POINT = 0x10FFFF
+_SPACES = (9, 13), (32, 32), (0x85, 0x85), (0xA0, 0xA0), (0x1680, 0x1680), (0x2000, 0x200A), (0x2028, 0x2029)
+CLASSES: dict[str, Ranges] = {  # as llguidance has them
+    "d": ((48, 57),),
+    "w": ((48, 57), (65, 90), (95, 95), (97, 122)),
+    "s": (*_SPACES, (0x202F, 0x202F), (0x205F, 0x205F), (0x3000, 0x3000)),
+}
 
 
 class Unsupported(Exception):

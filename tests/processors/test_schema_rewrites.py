@@ -124,7 +124,7 @@ CROWDED = having(*map(str, range(100)), dependentRequired={name: ["x"] for name 
         (having(*map(str, range(30)), maxProperties=15), "maxProperties", {"0": 1}, {"0": "a"}),
         (having(anyOf=[having("a"), having("b")], unevaluatedProperties=False), "unevaluatedProperties", {"a": 1}, 1),
         (INTEGER | {"$dynamicRef": "#a"}, "$dynamicRef", 1, "a"),
-        (having("a", minProperties=3), "minProperties", dict.fromkeys("abc", 1), {"a": 1}),
+        (having("a", minProperties=3), "minProperties", dict.fromkeys("abc", 1), {}),
         ({"const": 2**60}, "const", 2**60, "a"),
     ],
 )

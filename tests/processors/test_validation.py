@@ -59,7 +59,7 @@ def test_a_reference_to_another_document_is_not_read(toy, tmp_path):
 
 
 def test_a_lenient_value_that_fails_the_whole_schema_is_an_error(toy):
-    language = {"json": {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, "lenient": True}
+    language = {"json": {"type": "array", "items": {"type": "number"}, "uniqueItems": True}, "lenient": True}
     toy.start("[1,2]", structured_outputs=language)
     assert toy.allows_only(*toy.eos)
     toy.start("[1,1]", structured_outputs=language)

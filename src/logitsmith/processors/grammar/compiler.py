@@ -26,6 +26,7 @@ SMALL_SECONDS = 0.02  # a step may have to wait while a small grammar is compile
 SMALL_BYTES = 16 * 2**20
 SEQUENCES_PER_TURN = 16  # a small grammar then moves on to the next runner, so that many rows are masked in parallel
 _WALK_SECONDS = 2.0
+_PLACE_BYTES = 200  # for a place, and for each of its members
 _PROCESS_BYTES = 8 * 2**20  # the pages that a process copies from its origin, and the system's tables for it
 
 _new_ids = itertools.count()
@@ -53,7 +54,7 @@ class Grammar:
         process = self._pool.new_process() if is_slow else self._pool.take_spare()
         if is_slow:
             _call(process, "lower_priority", limits.PREPARE_SECONDS)
-        (lark, self.first_mask, seconds), growth = self._try(language, process)
+        (lark, self.places, self.first_mask, seconds), growth = self._try(language, process)
         self.first_tokens = self.next_tokens(self.first_mask)
         self.first_forced: Forced = _call(process, "first_forced", _WALK_SECONDS, self.id, self.first_mask)
         hints: Hints | None = None
@@ -62,6 +63,7 @@ class Grammar:
             hints, self.first_way = _call(process, "first_way", limits.PREPARE_SECONDS, self.id, lark, self.endings)
         self.source = lark, hints  # all that a runner needs
         self.nbytes = sys.getsizeof(lark) + 4 * len(self.first_mask) + 2 * sys.getsizeof(self.endings)
+        self.nbytes += sum(_PLACE_BYTES * (1 + len(place.items) + len(place.properties)) for place in self.places)
         if seconds <= SMALL_SECONDS and growth <= SMALL_BYTES:
             if not is_slow:
                 self._pool.put_back(process)

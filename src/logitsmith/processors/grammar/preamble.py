@@ -7,8 +7,7 @@ from typing import NamedTuple
 from logitsmith.contracts import Vocabulary
 from logitsmith.kernels import bitmask
 from logitsmith.processors.grammar.compiler import Grammar
-from logitsmith.processors.per_vocabulary import PerVocabulary, per_vocabulary
-from logitsmith.processors.prefixes import prefix_slice
+from logitsmith.processors.grammar.sorted_tokens import SortedTokens, sorted_tokens
 from logitsmith.processors.thinking.markers import MarkerConfig, Markers, Place
 from logitsmith.processors.work import paced
 
@@ -20,28 +19,13 @@ class Progress(NamedTuple):
     opened: int  # tokens of the start marker so far
 
 
-class _SortedTokens(PerVocabulary):
-    def __init__(self, texts: Sequence[bytes]) -> None:
-        # Tuples, since every full garbage collection would walk lists.
-        self.ids = tuple(sorted(range(len(texts)), key=texts.__getitem__))
-        self._texts = tuple(texts[token] for token in self.ids)
-
-    def starting_with(self, text: bytes) -> Sequence[int]:
-        return self.ids[prefix_slice(self._texts, text)]
-
-
-@per_vocabulary
-def _sorted_tokens(vocabulary: Vocabulary) -> _SortedTokens:
-    return _SortedTokens(vocabulary.token_bytes)
-
-
 class Preamble:
     """One thinking block: the prompt opens it, or the output's first tokens do, or there is none."""
 
     def __init__(self, config: MarkerConfig, grammar: Grammar, vocabulary: Vocabulary) -> None:
         self._markers = markers = Markers(config, vocabulary)
         self._grammar = grammar
-        self._sorted = _sorted_tokens(vocabulary) if markers.on_text else _SortedTokens(())
+        self._sorted = sorted_tokens(vocabulary) if markers.on_text else SortedTokens(())
         self._inside = grammar.no_endings & ~self._overshooting(b"", paced(self._sorted.ids))
         self._allowed_inside = lru_cache(maxsize=32)(self._allowed_inside_after)
 

@@ -18,6 +18,7 @@ from logitsmith.processors.grammar.masks import compute_masks
 from logitsmith.processors.grammar.parser import Parser
 from logitsmith.processors.grammar.preamble import Preamble, Progress
 from logitsmith.processors.grammar.prefix_space import PrefixSpace
+from logitsmith.processors.grammar.repeats import Repeats, repeat_tokens
 from logitsmith.processors.grammar.spelling import spell
 from logitsmith.processors.grammar.validation import WholeSchema
 from logitsmith.processors.thinking.markers import MarkerConfig
@@ -61,6 +62,8 @@ class Structured(GroupedProcessor):
     def prepare(cls, config: Config, vocabulary: Vocabulary) -> Compiled:
         grammar = Grammar(config.language, vocabulary, (*vocabulary.eos_token_ids, *config.stop_token_ids))
         preamble = Preamble(config.after_thinking, grammar, vocabulary) if config.after_thinking else None
+        if grammar.places:
+            repeat_tokens(vocabulary)  # now, and not in a step
         schema = config.language.json_schema if config.language.lenient else None
         whole_schema = None if schema is None else WholeSchema(schema, vocabulary)
         if not (config.strip_prefix_space and has_prefix_space(vocabulary)):
@@ -77,6 +80,7 @@ class Structured(GroupedProcessor):
         self._progress: list[Progress | None] = [self._preamble.begin(self.prompt_ids) if self._preamble else None]
         self._answered = 0  # tokens of the answer, which the parser holds
         self._prefix_space = None if (start := self._progress[0]) and start.place.inside else prefix_space
+        self._repeats: Repeats | None = None  # it reads the answer when a mask is next needed
         self._length = 0  # of the output, which may start with a prefix space that counts as part of the preamble
 
     def edit(self, history: History, edits: Edits) -> None:
@@ -88,15 +92,21 @@ class Structured(GroupedProcessor):
     def _allowed(self, history: History) -> bitmask.Mask:
         progress = self._progress[-1]
         if self._preamble is None or progress is None or self._answered:
-            return self._checked(self._allowed_in_answer(), history)
+            return self._checked(self._allowed_in_answer(history), history)
         if progress.place.inside or progress.opened:
             return self._preamble.allowed(progress)
-        return self._preamble.allowed(progress) | self._allowed_in_answer()  # the model may think, or answer at once
+        return self._preamble.allowed(progress) | self._allowed_in_answer(history)  # to think, or to answer at once
 
-    def _allowed_in_answer(self) -> bitmask.Mask:
+    def _allowed_in_answer(self, history: History) -> bitmask.Mask:
         if self.parser.needs_mask:  # `before_edits` has not run, as when a step is explained
             compute_masks([self.parser], None)
-        return self.parser.allowed()
+        mask = self.parser.allowed()
+        return mask & self._without_repeats(history) if self.parser.grammar.places else mask
+
+    def _without_repeats(self, history: History) -> bitmask.Mask:
+        self._repeats = repeats = self._repeats or Repeats(self.parser.grammar.places, self.vocabulary)
+        repeats.read(history.output_ids[self._length - self._answered + repeats.length :])
+        return repeats.allowed()
 
     def _checked(self, mask: bitmask.Mask, history: History) -> bitmask.Mask:
         """Let a value end only if it fits the whole schema. Some hosts never report the ending, so this comes first."""
@@ -138,6 +148,8 @@ class Structured(GroupedProcessor):
         answered = min(count, self._answered)
         self.parser.pop(answered)
         self._answered -= answered
+        if self._repeats and self._repeats.length > self._answered:
+            self._repeats = None
         del self._progress[len(self._progress) - (count - answered) :]
 
     @classmethod

@@ -7,7 +7,8 @@ from typing import Any, Literal, Protocol
 
 from logitsmith.params.errors import escaped
 from logitsmith.processors.grammar import gbnf
-from logitsmith.processors.grammar.schema import schema_text
+from logitsmith.processors.grammar.child.messages import Place
+from logitsmith.processors.grammar.schema import schema_text, schema_text_and_sets
 
 # Where only one text can follow, llguidance would allow just its usual tokens. Another mask may forbid those.
 _EVERY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
@@ -17,6 +18,7 @@ _LARK_PART = re.compile(
     r'"(?:\\.|[^"\\\n])*+"?|(?://|#).*|/(?:\\.|[^/\\])*+/?|(?P<json>%json\s*)|(?P<temperature>\btemperature\s*=)'
 )
 _LARK_START = re.compile(r"^[ \t]*+(?:%llguidance\b|[?!]?start\s*+(?:\[[^]\n]*+]\s*+)?:(?!:=))", re.MULTILINE)
+_RULE_NAME = re.compile(r"\s*[?!]?([\w-]{1,100})\s*[:[]", re.ASCII)
 _GBNF_START = re.compile(r"(?:\s|#[^\r\n]*+)*+[\w-]++\s*+::=")  # a GBNF text may span lines, and one may say `start:`
 
 
@@ -34,6 +36,12 @@ class Language(Protocol):
 def lark_source(language: Language, special_ids: Container[int], opaque_classes: bool = False) -> str:
     """Raises ValueError for a language that cannot be enforced. The other arguments are for `gbnf.lark_of`."""
     return _rules(language, special_ids, opaque_classes) + _EVERY_SPELLING
+
+
+def json_source(schema: dict[str, Any], lenient: bool) -> tuple[str, list[Place]]:
+    """As `lark_source`, with the places of the sets that the grammar cannot keep from repeating an item."""
+    text, places = schema_text_and_sets(schema, lenient)
+    return f"start: %json {text}{_EVERY_SPELLING}", places
 
 
 def _rules(language: Language, special_ids: Container[int], opaque_classes: bool) -> str:
@@ -69,8 +77,18 @@ def _checked_lark(lark: str, lenient: bool) -> str:
             raise ValueError("a grammar cannot set the temperature")
         if match["json"]:
             schema, position = json.JSONDecoder().raw_decode(lark, position)
-            pieces.append(schema_text(schema, lenient))
+            pieces.append(
+                _schema_in_rule(schema, lenient, lark[lark.rfind("\n", 0, match.start()) + 1 : match.start()])
+            )
     return "".join(pieces) + lark[position:]
+
+
+def _schema_in_rule(schema: Any, lenient: bool, line_start: str) -> str:
+    try:
+        return schema_text(schema, lenient)
+    except ValueError as error:
+        rule = _RULE_NAME.match(line_start)
+        raise ValueError(f"in the rule {rule[1]}: {error}" if rule else str(error)) from None
 
 
 def reason(message: str) -> str:

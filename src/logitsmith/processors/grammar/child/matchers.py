@@ -1,6 +1,7 @@
 """The grammars and matchers of one child process. Each public method is a command that the host can send."""
 
 import importlib
+import sys
 import time
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -11,11 +12,19 @@ from llguidance import LLMatcher
 
 from logitsmith.processors.grammar.child import resources
 from logitsmith.processors.grammar.child.look_ahead import LookAhead
-from logitsmith.processors.grammar.child.messages import NOTHING_FORCED, Compilation, Forced, Hints, MaskJob, MaskReply
+from logitsmith.processors.grammar.child.messages import (
+    NOTHING_FORCED,
+    Compilation,
+    Forced,
+    Hints,
+    MaskJob,
+    MaskReply,
+    Place,
+)
 from logitsmith.processors.grammar.child.walk import Walk
 from logitsmith.processors.grammar.child.ways.finder import WayFinder, hints_for
 from logitsmith.processors.grammar.child.ways.speller import Speller
-from logitsmith.processors.grammar.source import lark_source, reason
+from logitsmith.processors.grammar.source import json_source, lark_source, reason
 
 # The copies of a matcher share one lexer, and a lexer that runs out of fuel or states breaks them all for good. So the
 # limits on a step are lifted, and the process's own take their place. The limit on a row fails only one matcher; an
@@ -24,6 +33,7 @@ _LIMITS = llguidance.LLParserLimits(
     step_lexer_fuel=2**50, max_lexer_states=2**30, step_max_items=2**30, max_items_in_row=2500, verbose_errors=False
 )
 _TOKEN_BYTES = 512  # allowed for each token that a matcher holds, so that long outputs pass no limit; JSON needs 200
+_MOST_FRAMES = 50_000  # the rewrites of a schema recurse for each `$ref` that leads on to another
 _HOLD_SECONDS = 0.002  # of CPU time, after which the replies so far are sent
 _LOOK_AHEAD_SECONDS = 0.05  # of CPU time in one command, after which no more forced text is looked for
 MOST_NUMBERS, _NUMBERED_BYTES = 512, 2 * 2**20  # bounds on the masks that the host keeps for one process
@@ -76,6 +86,7 @@ class Matchers:
             self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(source))
         except BaseException as error:  # a Rust panic, as for a token of over a kilobyte
             raise ValueError(f"llguidance cannot read this vocabulary: {error}") from None
+        sys.setrecursionlimit(_MOST_FRAMES)
         self._special_ids = set(special_token_ids) - {eos_token_id}
         self._walk = Walk(tokens, set(special_token_ids), eos_token_id)
         self._look_ahead = LookAhead(tokens, set(special_token_ids))
@@ -101,6 +112,8 @@ class Matchers:
         """Translate and compile a grammar that has not been tried before. It replaces the last such grammar."""
         self._starts.clear()
         source = SimpleNamespace(**language)
+        if source.json_schema is not None and not source.finish_in_budget:  # a way to finish might repeat an item
+            return self._compilation(grammar, *json_source(source.json_schema, source.lenient))
         try:
             return self._compilation(grammar, lark_source(source, self._special_ids))
         except ValueError as error:
@@ -108,10 +121,10 @@ class Matchers:
                 raise
         return self._compilation(grammar, lark_source(source, self._special_ids, opaque_classes=True))
 
-    def _compilation(self, grammar: int, lark: str) -> Compilation:
+    def _compilation(self, grammar: int, lark: str, places: list[Place] | None = None) -> Compilation:
         began = time.thread_time()
         first_mask = self._compile(grammar, lark)
-        return Compilation(lark, first_mask, time.thread_time() - began)
+        return Compilation(lark, places or [], first_mask, time.thread_time() - began)
 
     def walk(self, grammar: int, mask_seconds: float) -> int:
         """Raise if the grammar is sure to fail in its first tokens. Returns the bytes that the process has grown by."""

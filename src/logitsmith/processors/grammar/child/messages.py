@@ -7,6 +7,7 @@ Forced = tuple[bytes, int]
 NOTHING_FORCED: Forced = b"", 0
 
 LONGEST_WAY = 2000  # tokens
+LONG_INTEGER = 15  # digits, from which a bound may keep an integer from getting another
 
 # Tokens that finish the grammar; and, if it takes none, whether the grammar also has nothing more to allow.
 Way = tuple[list[int], bool]
@@ -37,7 +38,17 @@ class Hints(NamedTuple):
     examples: list[bytes]  # of its patterns and literals, tried where single characters lead nowhere
 
 
+class Place(NamedTuple):
+    """A place in a JSON value that is a set, or leads to one. The numbers are those of other places in a list."""
+
+    is_set: bool
+    items: list[int | None]  # of an array; the last stands for all later ones too
+    properties: dict[str, int | None]
+    other_keys: int | None
+
+
 class Compilation(NamedTuple):
     lark: str
+    places: list[Place]  # of the sets that `lark` leaves to the host
     first_mask: bytes
     seconds: float  # of CPU time, to compile `lark`

@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from logitsmith.params.errors import brief
+from logitsmith.processors.grammar.child.messages import Place
 from logitsmith.processors.grammar.schema import limits
 from logitsmith.processors.grammar.schema.exact_json import exact_json
 from logitsmith.processors.grammar.schema.formulas import Formula, path_to, shown
@@ -15,6 +16,7 @@ from logitsmith.processors.grammar.schema.graph import Graph
 from logitsmith.processors.grammar.schema.patterns import Patterns
 from logitsmith.processors.grammar.schema.reader import formula_of
 from logitsmith.processors.grammar.schema.rewrites import Rewrites
+from logitsmith.processors.grammar.schema.sets import Sets
 from logitsmith.processors.grammar.schema.shapes import Object
 from logitsmith.processors.grammar.schema.solver import Solver
 from logitsmith.processors.grammar.schema.writer import Writer
@@ -32,17 +34,26 @@ def schema_text(schema: Any, lenient: bool = False) -> str:
     Raises ValueError if it is malformed, if it has no values, or if part of it cannot be enforced. With `lenient`, such
     a part is left out.
     """
+    return _translated(schema, lenient, watches_sets=False)[0]
+
+
+def schema_text_and_sets(schema: Any, lenient: bool) -> tuple[str, list[Place]]:
+    """As `schema_text`, for a caller that itself keeps the sets at these places from repeating an item."""
+    return _translated(schema, lenient, watches_sets=True)
+
+
+def _translated(schema: Any, lenient: bool, watches_sets: bool) -> tuple[str, list[Place]]:
     if not isinstance(schema, dict):
         raise ValueError(f"a schema must be an object, got {brief(schema)}")
     try:
-        written = _rewritten(schema, lenient)
+        written, places = _rewritten(schema, lenient, watches_sets)
     except RecursionError:
         raise ValueError("is too complex: its references or patterns nest too deeply") from None
     needs_escapes = _CONTROL_CHARACTER.search(json.dumps(written, ensure_ascii=False))
-    return exact_json(written | {"x-guidance": _WHITESPACE | ({} if needs_escapes else _PLAIN_ESCAPES)})
+    return exact_json(written | {"x-guidance": _WHITESPACE | ({} if needs_escapes else _PLAIN_ESCAPES)}), places
 
 
-def _rewritten(schema: dict[str, Any], lenient: bool) -> dict[str, Any]:
+def _rewritten(schema: dict[str, Any], lenient: bool, watches_sets: bool) -> tuple[dict[str, Any], list[Place]]:
     patterns = Patterns()
     root, solver = formula_of(schema, patterns), Solver(patterns)
     graph = Graph(root, Rewrites(solver))
@@ -50,9 +61,11 @@ def _rewritten(schema: dict[str, Any], lenient: bool) -> dict[str, Any]:
         raise ValueError(f"cannot be enforced: no text fits it{_cause_of_no_values(root, solver)}")
     writer = Writer(graph, solver.strings)
     written = writer.whole(root)
-    if writer.gaps and not lenient:
-        raise writer.gaps[0].refusal()
-    return written
+    sets = Sets(graph, root) if watches_sets and writer.gaps else None
+    gaps = [gap for gap in writer.gaps if not (sets and sets.closes(gap))]
+    if gaps and not lenient:
+        raise gaps[0].refusal()
+    return written, sets.places if sets else []
 
 
 def _cause_of_no_values(formula: Formula, solver: Solver) -> str:

@@ -13,7 +13,7 @@ from logitsmith.processors.grammar.schema.shapes import Array, Constants, Contai
 from logitsmith.processors.grammar.schema.solver import Solver
 
 _Slots = tuple[tuple[int, ...], ...]  # for each item, the values that it may be, by index; no value is in two slots
-_OPEN_ENDED = "its items are not from a short list, so a repeat cannot be ruled out"
+OPEN_ENDED = "its items are not from a short list, so a repeat cannot be ruled out"
 
 
 class Arrays:
@@ -39,13 +39,13 @@ class Arrays:
         """In any order if the orders are few, and otherwise in the order that the schema lists the values in."""
         items = [*shape.prefix, shape.rest][: int(min(shape.most, len(shape.prefix) + 1))]
         if not (values := self._values(any_of(*items))):
-            return [shape.with_gap(shape.path_of("uniqueItems"), _OPEN_ENDED)]
+            return [shape.with_gap(shape.path_of("uniqueItems"), OPEN_ENDED)]
         length = int(min(shape.most, len(values)))
         for arrangements in (_any_order, _listed_order) if not shape.prefix else (_any_order,):
             found = list(islice(arrangements(range(len(values)), length), limits.MOST_ALTERNATIVES + 1))
             if len(found) <= limits.MOST_ALTERNATIVES:
                 return _tuples(shape, values, found)
-        return [shape.with_gap(shape.path_of("uniqueItems"), _OPEN_ENDED)]
+        return [shape.with_gap(shape.path_of("uniqueItems"), OPEN_ENDED)]
 
     def _values(self, formula: Formula) -> list[Scalar] | None:
         """All of them, if they are few and none is an array or an object."""

@@ -21,9 +21,9 @@ class Graph:
         formulas, seen = list(self.uses), set[Shape]()
         for formula in formulas:  # the list grows as they are found
             self._shapes[formula] = shapes = rewrites.shapes(formula)
-            members = [member for shape in shapes if shape not in seen for member in _members(shape)]
-            formulas += [member for member in dict.fromkeys(members) if member not in self.uses]
-            self.uses.update(members)
+            found = [member for shape in shapes if shape not in seen for member in members(shape)]
+            formulas += [member for member in dict.fromkeys(found) if member not in self.uses]
+            self.uses.update(found)
             seen.update(shapes)
 
     def shapes(self, formula: Formula) -> list[Shape]:
@@ -41,15 +41,15 @@ class Graph:
         return {shape for shape, node in sequences.items() if node in finite}
 
 
-def _members(shape: Shape) -> list[Formula]:
+def members(shape: Shape) -> list[Formula]:
     if isinstance(shape, Array):
         return [resolved(item) for item in (*shape.prefix, shape.rest)]
     if isinstance(shape, Object):
-        return [resolved(value) for value in (*shape.properties.values(), *_undeclared(shape))]
+        return [resolved(value) for value in (*shape.properties.values(), *undeclared(shape))]
     return []
 
 
-def _undeclared(shape: Object) -> list[Formula]:
+def undeclared(shape: Object) -> list[Formula]:
     return [value for rule in shape.rules for value in (*rule.patterns.values(), rule.otherwise)]
 
 
@@ -59,5 +59,5 @@ def _needs(shape: Shape) -> list[list[Formula]]:
         return []
     needs = [[each] for each in shape.needs]
     if isinstance(shape, Object) and shape.rules and shape.least > len(shape.required):
-        needs.append(_undeclared(shape))
+        needs.append(undeclared(shape))
     return needs

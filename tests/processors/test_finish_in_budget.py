@@ -118,6 +118,33 @@ def test_every_value_validates(toy, schema):
         jsonschema.validate(json.loads(text), schema)
 
 
+def matching(pattern, **keywords):
+    return TEXT | {"pattern": pattern, **keywords}
+
+
+@pytest.mark.parametrize(
+    ("schema", "shortest"),
+    [
+        (matching(r"^https?://.+\.(png|jpg)$"), "http://a.png"),
+        (matching("^SELECT .+ FROM .+;$"), "SELECT a FROM a;"),
+        (matching(r"^[\s\S]*```\n.+```$"), "```\na```"),
+        (matching("^.+。$"), "a。"),
+        (matching(r"^[^@\s]+@[^@\s]+\.[^@\s]+$", maxLength=254), "a@a.a"),
+        (TEXT | {"format": "email", "maxLength": 254}, "a@a.a"),
+        (TEXT | {"format": "uri", "maxLength": 200}, "a:"),
+        (
+            record(a=matching(r"^.+\.jpeg$"), b=matching(r"^.+\.png$"), c=matching(r"^.+\.md$")),
+            {"a": "a.jpeg", "b": "a.png", "c": "a.md"},
+        ),
+    ],
+)
+def test_free_text_that_waits_for_a_word_needs_no_more_than_its_shortest_value(toy, schema, shortest):
+    least = least_tokens(toy, {"json": schema})
+    assert least <= len(json.dumps(shortest, ensure_ascii=False).encode())
+    output, _ = sampled(toy, {"json": schema}, least + 5, seed=0)
+    jsonschema.validate(json.loads(toy.text(output)), schema)
+
+
 @pytest.mark.parametrize(("language", "pattern"), LANGUAGES)
 def test_every_text_of_another_language_is_whole(toy, language, pattern):
     for text in texts(toy, language):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from llguidance import LLMatcher
 
 from logitsmith.processors.grammar.child.messages import LONGEST_WAY, Hints, Way, WayJob
-from logitsmith.processors.grammar.child.ways.hints import SourceHints
+from logitsmith.processors.grammar.child.ways.hints import SourceHints, escaped
 from logitsmith.processors.grammar.child.ways.moves import Moves, after
 from logitsmith.processors.grammar.child.ways.search import Route, Search, tokens_of
 from logitsmith.processors.grammar.child.ways.speller import Speller
@@ -38,8 +38,11 @@ class WayFinder:
         return way if way is not None and len(way) <= LONGEST_WAY else None
 
     def example(self, start: LLMatcher) -> bytes:
+        """The search writes a quote wherever one may come, but in an example a letter is of more use."""
         route = self._search(_EXAMPLE_EFFORT).route(start)
-        return self._speller.text(tokens_of(route.turns)) if route else b""
+        text = self._speller.text(tokens_of(route.turns)) if route else b""
+        tokens = self._speller.spell(unquoted := text.replace(b'"', b"a"), self._moves.endings)
+        return unquoted if tokens and self._fitting(start, Route([], tokens), len(tokens)) else text
 
     def ways(self, matcher: LLMatcher, job: WayJob, seconds: float) -> dict[int, Way]:
         """The job's tokens after which a way fits, each with that way. Following the known way needs no time."""
@@ -131,7 +134,8 @@ def hints_for(
     special_ids = sorted(named | {token for token in source.token_ids if token < eos_token})
     plain = WayFinder(Hints(endings, [], [], []), speller, eos_token)
     starts = map(start_of, source.patterns)
-    examples = [*(plain.example(start) for start in starts if not start.is_error()), *_encoded(source.literals)]
+    texts = [plain.example(start) for start in starts if not start.is_error()]
+    examples = [*texts, *map(escaped, texts), *_encoded(source.literals)]
     characters = (each for text in examples for each in text.decode(errors="ignore") if not each.isascii())
     examples += _encoded(list(dict.fromkeys(characters))[:_MOST_CHARACTERS])  # the search tries only ASCII by itself
     return Hints(endings, special_ids, _encoded(source.words), list(dict.fromkeys(filter(None, examples))))

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 _MOST_WORDS, _MOST_PATTERNS, _LONGEST = 2000, 64, 300
+_FORMAT_MARKS = {"email": "@", "uri": ":"}  # which end the free text that these formats start with
 _LARK_PART = re.compile(
-    r'(?P<literal>"(?:\\.|[^"\\\n])*+")|(?://|#).*|/(?P<pattern>(?:\\.|[^/\\])++)/|(?P<json>%json\s*)'
-    r"|<\[(?P<id>\d{1,9})|(?P<tag><[^<>\s]+>)"
+    r'(?P<literal>"(?:\\.|[^"\\\n])*+")|(?://|#).*|/(?P<pattern>(?:\\.|[^/\\])++)/'
+    r"|(?P<json>%(?:json|llguidance)\s*)|<\[(?P<id>\d{1,9})|(?P<tag><[^<>\s]+>)"
 )
 # Escapes and classes are matched only to step over them.
 _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]|(?P<repeat>[*+?]|\{\d*,\d*\})\??|\(\?|(?P<anchor>[$^])")
+_FREE_TEXT = re.compile(r"(?:(?<!\\)\.|\\S|\[\^[^\]]*\]|\[\\s\\S\])(?:[*+]|\{\d*,\d*\})\??")
 
 
 class SourceHints:
@@ -41,8 +43,14 @@ class SourceHints:
 
     @property
     def patterns(self) -> list[str]:
-        """Each with its repeats at their fewest, so that any text which fits it is short."""
-        return [_PATTERN_PART.sub(_fewest, pattern) for pattern in _distinct(self._patterns)[:_MOST_PATTERNS]]
+        """Each with its repeats at their fewest, so that any text which fits it is short.
+
+        A pattern's rest, from the start or the end of its free text, counts as one too: a search there must write it.
+        """
+        whole = _distinct(self._patterns)[:_MOST_PATTERNS]
+        rests = [pattern[at:] for pattern in whole for free in _FREE_TEXT.finditer(pattern) for at in free.span()]
+        shortest = sorted(_distinct(rests), key=len)[:_MOST_PATTERNS]
+        return list(dict.fromkeys(_PATTERN_PART.sub(_fewest, pattern) for pattern in (*shortest, *whole)))
 
     def _read_part(self, match: re.Match[str]) -> None:
         if match["literal"]:
@@ -59,6 +67,7 @@ class SourceHints:
             self._words += [_rest_of_string(name) + ":" for name in _strings(part.get("required"))]
             self._words += map(_rest_of_string, sorted(_strings(part.get("enum")), key=len)[:1])
             self._patterns += _strings([part.get("pattern")])
+            self._literals += [mark for name, mark in _FORMAT_MARKS.items() if part.get("format") == name]
 
 
 def _objects(data: Any) -> Iterator[dict[str, Any]]:
@@ -71,6 +80,11 @@ def _objects(data: Any) -> Iterator[dict[str, Any]]:
 
 def _strings(values: Any) -> list[str]:
     return [value for value in values if isinstance(value, str)] if isinstance(values, list) else []
+
+
+def escaped(text: bytes) -> bytes:
+    """As it is written inside a JSON string."""
+    return _rest_of_string(text.decode(errors="ignore"))[:-1].encode()
 
 
 def _rest_of_string(text: str) -> str:

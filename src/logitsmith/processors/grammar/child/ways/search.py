@@ -40,6 +40,7 @@ class Search:
         self._penalties = Counter[Turn]()
         # Cycles that are no loops, such as the items up to `minItems`, and how many more times each is taken on trust.
         self._counted = Counter[tuple[Turn, ...]]()
+        self._idle_examples = set[Move]()  # that have left the options as they were, since those last changed
 
     def route(self, start: LLMatcher, tails: Sequence[list[int]] = (), most_turns: int | None = None) -> Route | None:
         """It ends with the first of `tails` that finishes the grammar, as soon as one does."""
@@ -97,6 +98,10 @@ class Search:
 
     def _next_move(self, matcher: LLMatcher, options: Options, cycle: tuple[Turn, ...]) -> Move | None:
         """None at a dead end or in a loop. `cycle` is the turns since the options were last the same, if they were."""
+        if len(cycle) != 1:
+            self._idle_examples.clear()  # the free text of two patterns looks the same, and waits for other words
+        elif self._nears_a_maximum(matcher, cycle) and (example := self._example(matcher, options)):
+            return example
         if options and not (cycle and self._is_loop(matcher, cycle)):
             return self._choose(matcher, options)
         # If no example would do in place of the loop, one may follow its first turn, as in `[a-z]+é`.
@@ -112,12 +117,19 @@ class Search:
     def _example(self, matcher: LLMatcher, options: Options) -> Move | None:
         """One that leads on to other options. No single character shows that free text waits for a certain word."""
         for move in self._moves.examples:
-            if self._penalties[Turn(options, move)] or not allows(matcher, move):
+            if move in self._idle_examples or self._penalties[Turn(options, move)] or not allows(matcher, move):
                 continue
             if (later := after(matcher, list(move))) and (later.is_accepting() or self._look(later) != options):
                 return move
-            self._penalties[Turn(options, move)] += _PENALTY
+            self._idle_examples.add(move)
         return None
+
+    def _nears_a_maximum(self, matcher: LLMatcher, cycle: tuple[Turn, ...]) -> bool:
+        """Free text under a `maxLength` is no loop, but only an example ends it before it is full."""
+        options, move = cycle[0]
+        if len(options) < MANY or self._counted[cycle] or not self._moves.examples:
+            return False
+        return not allows(matcher, move * _REPEATED_TOKENS[-1])
 
     def _penalise(self, turns: list[Turn]) -> None:
         for turn in turns:

@@ -6,6 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file, save_file
 
 from logitsmith import LLM, SamplingParams
 from logitsmith.engine.model.probe import probe
@@ -58,6 +60,22 @@ def test_greedy_equals_transformers_under_preemption_and_says_so_once(model_type
     (warning,) = [record for record in caplog.records if record.name == "logitsmith.engine"]
     assert warning.levelname == "WARNING"
     assert f"({model_type}) runs on the slow path" in warning.getMessage()
+
+
+def test_experts_in_mxfp4_are_unpacked(tmp_path):
+    """As gpt-oss is published: 32 weights of 4 bits to a block, with a power of two for each block."""
+    config = save_family(tmp_path, "gpt_oss", intermediate_size=64).config
+    weights = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in weights if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        weights[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 123, dtype=torch.uint8)
+    save_file(weights, tmp_path / "model.safetensors")
+    config.quantization_config = {"quant_method": "mxfp4"}
+    config.save_pretrained(tmp_path)
+    unpacking = transformers.Mxfp4Config(dequantize=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32", quantization_config=unpacking)
+    assert_equals_transformers(tmp_path, model)
 
 
 @pytest.mark.parametrize("most_new_tokens", [math.inf, 1, 0])

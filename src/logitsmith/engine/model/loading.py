@@ -115,6 +115,8 @@ def _load_weights(name: str, config: Any, dtype: str) -> Any:
     if is_packed(config):
         attention = {"text_config": "logitsmith"} if "text_config" in config.sub_configs else "logitsmith"
     options = {"attn_implementation": attention, "trust_remote_code": False, "output_loading_info": True}
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
+        config.quantization_config["dequantize"] = True  # or transformers would download kernels and run them
     with _loading(name, "its weights cannot be read"):
         module, report = auto_class(config).from_pretrained(name, config=config, dtype=dtype, **options)
         if report["missing_keys"]:  # transformers would fill them with noise

@@ -11,7 +11,9 @@ from scipy.stats import chisquare
 from logitsmith import InvalidRequest, Sampler, SamplingParams
 from logitsmith.batch import BatchProcessor
 from logitsmith.params.sampling import with_valid
+from logitsmith.params.structured import StructuredOutputs
 from logitsmith.processors.grammar.budget import Budget
+from logitsmith.processors.grammar.compiler import Grammar
 from tests.processors.toy import Toy, sentence_piece
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -143,6 +145,12 @@ def test_free_text_that_waits_for_a_word_needs_no_more_than_its_shortest_value(t
     assert least <= len(json.dumps(shortest, ensure_ascii=False).encode())
     output, _ = sampled(toy, {"json": schema}, least + 5, seed=0)
     jsonschema.validate(json.loads(toy.text(output)), schema)
+
+
+def test_a_short_string_is_not_filled_with_text_from_another_pattern(toy):
+    schema = record(a=TEXT | {"minLength": 5, "maxLength": 50}, b=matching("^K-12$"))
+    way = Grammar(StructuredOutputs(json=schema, finish_in_budget=True), toy.sampler.vocabulary, toy.eos).first_way
+    assert json.loads(toy.text(way)) == {"a": ".....", "b": "K-12"}
 
 
 @pytest.mark.parametrize(("language", "pattern"), LANGUAGES)

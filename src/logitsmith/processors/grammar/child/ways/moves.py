@@ -53,6 +53,9 @@ class Moves:
         closers = [move for move in options[:1] if move in self.closers and move != self._characters.get('"')]
         return (*closers, *words, *options[len(closers) :]) or self._from_mask(matcher)
 
+    def characters_in(self, move: Move) -> int:
+        return len(self._speller.text(move).decode(errors="ignore"))
+
     def _in_order(self, allowed: bytes) -> Options:
         characters = dict.fromkeys(compress(self._characters, allowed))
         order = _ORDER_AMONG_FEW

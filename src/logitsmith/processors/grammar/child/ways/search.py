@@ -119,10 +119,19 @@ class Search:
         for move in self._moves.examples:
             if move in self._idle_examples or self._penalties[Turn(options, move)] or not allows(matcher, move):
                 continue
-            if (later := after(matcher, list(move))) and (later.is_accepting() or self._look(later) != options):
+            if self._leads_on(matcher, options, move):
                 return move
             self._idle_examples.add(move)
         return None
+
+    def _leads_on(self, matcher: LLMatcher, options: Options, example: Move) -> bool:
+        """Not by its length alone, or one pattern's example would fill another string up to its `minLength`."""
+        if (later := after(matcher, list(example))) is None or later.is_accepting():
+            return later is not None
+        if (later_options := self._look(later)) == options:
+            return False
+        filled = after(matcher, list(options[0]) * self._moves.characters_in(example))
+        return filled is None or self._look(filled) != later_options
 
     def _nears_a_maximum(self, matcher: LLMatcher, cycle: tuple[Turn, ...]) -> bool:
         """Free text under a `maxLength` is no loop, but only an example ends it before it is full."""

@@ -104,6 +104,8 @@ def test_a_closing_tag_inside_a_string_is_text(chats):
     [
         ({"type": "string"}, "", ""),
         ({"type": "string"}, "null", "null"),
+        ({"type": "string", "maxLength": 2**53}, "a", "a"),
+        ({"type": "array", "items": {"type": "string", "maxLength": 2**53}}, '["a"]', ["a"]),
         ({"type": "string"}, "  12\n</param\n", "  12\n</param\n"),
         ({"type": "string", "minLength": 1, "maxLength": 65536}, "a", "a"),
         ({"type": "string", "example": "b", "x-order": 1}, "a", "a"),

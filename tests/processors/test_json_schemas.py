@@ -175,3 +175,9 @@ def test_a_schema_in_a_grammar_is_treated_as_any_other(toy):
 def test_a_lark_grammar_may_mark_its_first_rule(toy, start):
     toy.start(structured_outputs={"grammar": f'{start}: "x"'})
     assert toy.allows_only("x")
+
+
+def test_a_long_chain_of_unions_is_served(toy):
+    links = {f"d{at}": {"anyOf": [{"$ref": f"#/$defs/d{at + 1}"}, {"type": "null"}]} for at in range(2000)}
+    toy.start(structured_outputs={"json": {"$ref": "#/$defs/d0", "$defs": links | {"d2000": {"type": "integer"}}}})
+    assert toy.allows("1", "n")

@@ -63,6 +63,6 @@ def test_a_call_that_is_cut_short_is_left_out(real_server):
 def test_a_schema_that_is_refused_is_a_fault_of_tools(real_server):
     numbers = tool("f", x={"type": "array", "items": {"type": "number"}, "uniqueItems": True})
     numbers["function"]["strict"] = True
-    with pytest.raises(openai.BadRequestError, match=r"tools: .*uniqueItems") as refused:
+    with pytest.raises(openai.BadRequestError, match=r"tools: in the rule for-f-.*uniqueItems") as refused:
         real_server.chat(tools=[numbers])
     assert refused.value.param == "tools"

@@ -6,11 +6,13 @@ fixed text is one terminal, and free text ends through a lazy rule, which stops 
 
 import itertools
 import json
+import re
 from collections.abc import Iterable, Sequence
 
 from logitsmith.chat.calls.graph import BareString, Calls, JsonValue, Segment
 from logitsmith.chat.tags import Tags
 from logitsmith.chat.thinking import Thinking
+from logitsmith.params.limits import MAX_COUNT
 from logitsmith.params.turns import give_way
 
 # llguidance sees at once that nothing lies outside BYTES. To learn that of ANY, it tries each length that a string may
@@ -42,7 +44,7 @@ class _Writer:
     def __init__(self, tags: Tags) -> None:
         self.rules: list[str] = []
         self._tags = tags
-        self._names: dict[tuple[str, str], str] = {}  # by kind and body, since many tools have the same parts
+        self._names: dict[tuple[bool, str, str], str] = {}  # by kind and body, since many tools have the same parts
 
     def free_reply(self, calls: Calls, thinking: Thinking | None) -> str:
         """Any text, or calls. A lone tag that starts thinking is no text, or the block could be read as an answer."""
@@ -56,7 +58,7 @@ class _Writer:
         if calls.is_required:
             return reply
         header = f"({self.literal(thinking.headers[0])})?" if thinking and thinking.headers else ""
-        return f"{reply} | SPACE? {header} {self._value(JsonValue(calls.answer_schema))}"
+        return f"{reply} | SPACE? {header} {self._value(JsonValue(calls.answer_schema, 'answer'))}"
 
     def any_tags(self, markers: Iterable[str], apart: str = "") -> str:
         """Free text up to its last tag, with no tag that starts one of the markers.
@@ -105,8 +107,9 @@ class _Writer:
         if value is None:
             return ""
         if isinstance(value, JsonValue):
-            return self._rule(f"%json {json.dumps(value.schema, ensure_ascii=False)}")
-        longest = "" if value.lengths.longest is None else value.lengths.longest
+            name = f"for-{re.sub('[^a-z0-9_]', '-', value.owner.lower())[:64]}-"
+            return self._define(name, f"%json {json.dumps(value.schema, ensure_ascii=False)}")
+        longest = "" if value.lengths.longest is None else min(value.lengths.longest, MAX_COUNT)
         body = f"(/(?s:.{{{value.lengths.shortest},{longest}}})/ & ~(BYTES {json.dumps(value.end)} BYTES))"
         text, *rest = self._parts(value.end)
         return f"{self._terminal(f'{body} {json.dumps(text)}' if text else body)} {self.literal(''.join(rest))}"
@@ -134,10 +137,12 @@ class _Writer:
         return self._define("T", body)
 
     def _define(self, kind: str, body: str, options: str = "") -> str:
-        if (kind, body) not in self._names:
-            self._names[kind, body] = f"{kind}{len(self._names)}"
-            self.rules.append(f"{self._names[kind, body]}{options}: {body}")
-        return self._names[kind, body]
+        """Equal rules are written once, under the first one's name."""
+        key = kind.isupper(), options, body
+        if key not in self._names:
+            self._names[key] = f"{kind}{len(self._names)}"
+            self.rules.append(f"{self._names[key]}{options}: {body}")
+        return self._names[key]
 
 
 def _ranges(ids: list[int]) -> str:

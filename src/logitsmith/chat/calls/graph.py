@@ -13,6 +13,7 @@ from logitsmith.chat.tools import Tool, ToolUse
 
 class JsonValue(NamedTuple):
     schema: Any
+    owner: str  # what a refusal of the schema calls it
 
 
 class BareString(NamedTuple):
@@ -73,7 +74,7 @@ class _Builder:
 
     def _json_call(self, tool: Tool) -> Segment:
         head = self._format.head.replace(NAME, tool.name)
-        return Segment(head, self._endings, JsonValue(closed(tool.parameters)), tool)
+        return Segment(head, self._endings, JsonValue(closed(tool.parameters), tool.name), tool)
 
     def _ending_segments(self, ending: Ending, json: str) -> list[Segment]:
         """The last call may be followed by a newline, or else a model that writes one would be made to call again."""
@@ -91,7 +92,7 @@ class _Builder:
         head = self._format.head.removeprefix(NAME)
         first, later = self._ending_segments(keyed.empty, "{}"), self._endings
         for argument in reversed(sorted(arguments, key=_sort_key) if keyed.sorts_keys else arguments):
-            values = self._values(argument, keyed, later)
+            values = self._values(tool, argument, keyed, later)
             if argument.is_required:
                 first, later = [], []
             key = f"{_json(argument.key)}: "
@@ -101,11 +102,15 @@ class _Builder:
                 later = [Segment(keyed.separator + text, following, json=", " + key), *later]
         return Segment(tool.name, first, tool=tool)
 
-    def _values(self, argument: Argument, keyed: KeyedFormat, following: list[Segment]) -> dict[str, list[Segment]]:
+    def _values(
+        self, tool: Tool, argument: Argument, keyed: KeyedFormat, following: list[Segment]
+    ) -> dict[str, list[Segment]]:
         """The ways to write an argument's value, by the text between its key and that value."""
         if not self._can_write_simply(argument, keyed):
             closing = [Segment(keyed.value.after, following)]
-            return {keyed.value.before: [Segment("", closing, JsonValue(argument.schema))]}
+            return {
+                keyed.value.before: [Segment("", closing, JsonValue(argument.schema, f"{tool.name}-{argument.key}"))]
+            }
         ways: dict[str, list[Segment]] = defaultdict(list)
         for value in argument.simple_values or ():
             delimiters = keyed.string if keyed.string and isinstance(value, Strings | str) else keyed.value

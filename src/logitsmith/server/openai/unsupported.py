@@ -36,6 +36,8 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "web_search_options": ("web search",),
     "moderation": ("moderation",),
     "reasoning_effort": ("a reasoning effort (see thinking_token_budget)", "none"),
+    "finish_in_budget": ("this place for it (see structured_outputs.finish_in_budget)", False),
+    "lenient": ("this place for it (see structured_outputs.lenient)", False),
     "verbosity": ("a verbosity", "medium"),
     "suffix": ("insertion before a suffix", ""),
     "use_beam_search": ('this way to ask for beams (see search, with the method "beam")', False),

@@ -5,6 +5,7 @@ from collections import defaultdict
 from functools import cache
 from typing import Any
 
+from logitsmith.params.limits import MAX_COUNT
 from logitsmith.processors.grammar.schema.formulas import Gap
 from logitsmith.processors.grammar.schema.patterns import Pattern, Patterns
 from logitsmith.processors.grammar.schema.regex import terms
@@ -64,8 +65,13 @@ def _other_than(texts: tuple[str, ...]) -> Term:
 
 
 def _schema(shape: String, parts: list[dict[str, Any]]) -> dict[str, Any]:
-    schema = {"type": "string"} | size_keywords(shape.least, shape.most, "Length")
+    schema = {"type": "string"} | size_keywords(shape.least, _bounded(shape.most), "Length")
     return schema | ({"allOf": parts} if len(parts) > 1 else parts[0] if parts else {})
+
+
+def _bounded(most: float) -> float:
+    """llguidance counts characters in 32 bits."""
+    return most if most == math.inf else min(most, MAX_COUNT)
 
 
 def size_keywords(least: int, most: float, unit: str) -> dict[str, Any]:

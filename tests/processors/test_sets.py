@@ -50,6 +50,9 @@ def record(**properties):
         ({"type": "array", "items": STRINGS}, '[["x"],["x', "", '"'),
         ({"type": "array", "prefixItems": [LIST], "items": STRINGS}, '[["x","x"],["x","x', '"', "x"),
         ({"type": "object", "additionalProperties": STRINGS}, '{"é":["x","x', '"', "x"),
+        ({"anyOf": [STRINGS, {"type": "array"}]}, "[true,tru", "", "e"),
+        ({"anyOf": [record(a=STRINGS), {"required": ["b"]}]}, '{"b":1,"a":[null,nul', "", "l"),
+        ({"anyOf": [STRINGS, {"type": "array"}]}, "[1.5,1.5", "", ",]"),
     ],
 )
 def test_only_the_end_of_a_repeat_is_barred(toy, schema, text, barred, allowed):

@@ -15,6 +15,8 @@ _QUOTE, _BACKSLASH = b'"\\'
 # Tokens that would hide a repeat from a look at their start: with a whole later item, or with a second spelling of a
 # character. They are rare, and their text can be written with other tokens.
 _HIDING = rb'(?s:, ?(?:".*"|-?0|-?\d+[],]|-?\d{%d})|\\[u/])' % LONG_INTEGER
+# Another branch of a union may put any value where a set could be. A `true` cannot grow, so it must be free to repeat.
+_STRING_OR_INTEGER = re.compile(rb'".*|-?\d+')
 
 
 class _Tokens(PerVocabulary):
@@ -105,7 +107,7 @@ class Repeats:
 
     def _end_member(self, container: _Container, byte: int) -> None:
         scalar, self._scalar = bytes(self._scalar), bytearray()
-        if container.is_set and scalar:
+        if container.is_set and _STRING_OR_INTEGER.fullmatch(scalar):
             self._has_repeated |= scalar in container.seen
             container.seen.add(scalar)
         if byte in b":":

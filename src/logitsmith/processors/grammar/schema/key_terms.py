@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from logitsmith.processors.grammar.schema.dates import DATE_FORMATS
 from logitsmith.processors.grammar.schema.patterns import Pattern
 from logitsmith.processors.grammar.schema.regex import terms
 from logitsmith.processors.grammar.schema.regex.parser import term_of
@@ -12,13 +13,9 @@ from logitsmith.processors.grammar.schema.shapes import Constants, Shape, String
 _LONGEST_KEY = 48  # under both a pattern and a `maxLength`, since the two are written out as one automaton
 
 # The usual spellings of the formats that keys have.
-_DATE = r"\d{4}-((0[13578]|1[02])-(0[1-9]|[12]\d|3[01])|(0[469]|11)-(0[1-9]|[12]\d|30)|02-(0[1-9]|[12]\d))"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _KEY_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
+    **DATE_FORMATS,
     "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
     "email": r"[\w+-]+(\.[\w+-]+)*@[a-zA-Z\d]+([.-][a-zA-Z\d]+)*",

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from logitsmith.params.limits import MAX_COUNT
+from logitsmith.processors.grammar.schema.dates import DATE_FORMATS
 from logitsmith.processors.grammar.schema.formulas import Gap
 from logitsmith.processors.grammar.schema.patterns import Pattern, Patterns
 from logitsmith.processors.grammar.schema.regex import terms
@@ -31,7 +32,7 @@ class Strings:
         parts, gap = self._parts(shape)
         while parts and not self._patterns.compiles(_schema(shape, parts)):
             parts, gap = parts[:-1], Gap(shape.path_of("pattern", "format"), "it is too complex beside the others")
-        return _schema(shape, parts), gap
+        return _schema(shape, _with_real_dates(parts)), gap
 
     def _parts(self, shape: String) -> tuple[list[dict[str, Any]], Gap | None]:
         opposites = [self._opposite(each) for each in (*shape.unmatched, shape.besides) if each]
@@ -46,6 +47,13 @@ class Strings:
             return self._patterns.of_term(term)
         except Unsupported as error:
             return f"a pattern cannot be negated, since {error}"
+
+
+def _with_real_dates(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Only for a format that stands alone: beside a pattern, the narrower form might leave no value."""
+    if len(parts) == 1 and parts[0].get("format") in DATE_FORMATS:
+        return [{"pattern": f"^{DATE_FORMATS[parts[0]['format']]}$"}]
+    return parts
 
 
 def _other_than(texts: tuple[str, ...]) -> Term:

@@ -68,6 +68,16 @@ def test_a_rewind_forgets_the_items_that_it_drops(toy):
     assert toy.allows("]")
 
 
+def test_drafts_count_as_items_only_until_they_are_dropped(toy):
+    toy.start(b"[1,", structured_outputs={"json": INTEGERS})
+    logits = torch.zeros(4, toy.size)
+    logits[:, ord("]")] = 1000
+    tokens = toy.sampler.step(logits, ["a"], drafts={"a": list(b"2,2")}).token_ids.tolist()
+    assert [token == ord("]") for token in tokens] == [False, True, False, False]
+    toy.sampler.commit(["a"], [list(b"3,2")])
+    assert toy.allows("]")
+
+
 def test_a_repeat_in_the_given_output_fails_the_sequence(toy):
     toy.start(b"[1,1,", structured_outputs={"json": INTEGERS})
     assert "an item of a set is repeated" in toy.step().errors["a"]

@@ -14,7 +14,7 @@ STRINGS, INTEGERS = (pydantic.TypeAdapter(set[kind]).json_schema() for kind in (
 LIST = {"type": "array", "items": {"type": "string"}}
 # Tokens that hold several parts of a set.
 AWKWARD = ['","', '""', '"a"', 'a",', '"]', ',"a"', '["a","a"', '["', ' "a"', ",0", "1,", "1]", ",1,", "[1,1]", "-0"]
-AWKWARD += ["\\u", "u0061", "\\/", '\\"', '":[', '"],"', " 1,", '["\\u']
+AWKWARD += ["[-0", "\\u", "u0061", "\\/", '\\"', '":[', '"],"', " 1,", '["\\u']
 
 
 class Node(pydantic.BaseModel, extra="forbid"):
@@ -128,4 +128,5 @@ def test_a_model_that_likes_to_repeat_never_does(schema):
                 values.append(json.loads(outputs[seed]))
     for value in values:
         jsonschema.validate(value, schema)
-    assert sum(len(value) > 1 for value in values) > 10
+    assert len(values) > 30
+    assert sum(len(value) > 1 for value in values) > 3

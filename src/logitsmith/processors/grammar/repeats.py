@@ -23,7 +23,7 @@ class _Tokens(PerVocabulary):
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.sorted = sorted_tokens(vocabulary)
         self.inside_a_set = self._without(_HIDING, vocabulary)
-        self.anywhere = self._without(rb"(?s:\[.*)" + _HIDING, vocabulary)
+        self.anywhere = self._without(rb"\[-0|(?s:\[.*)" + _HIDING, vocabulary)
 
     @staticmethod
     def _without(pattern: bytes, vocabulary: Vocabulary) -> bitmask.Mask:

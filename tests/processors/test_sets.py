@@ -113,12 +113,14 @@ def test_a_model_that_likes_to_repeat_never_does(schema):
     sampler = Sampler(len(tokens), eos_token_ids=0, tokenizer=ByteTokenizer(tokens, special_token_ids=[0]))
     liked = {*AWKWARD, *'",,[]{}:01abcd-\\'}
     row = torch.tensor([0.0 if data.decode() in liked else -8.0 for data in tokens])
-    row[[tokens.index(b'"'), tokens.index(b",")]] = 2
+    row[[tokens.index(closing) for closing in (b'"', b",", b"]", b"}")]] = 2
     outputs = dict.fromkeys(range(150), b"")
     for seed in outputs:
         sampler.add(seed, SamplingParams(structured_outputs={"json": schema}, seed=seed))
     running, values = list(outputs), []
-    for _ in range(80):
+    for _ in range(120):
+        if not running:
+            break
         step = sampler.step(row.repeat(len(running), 1), running)
         assert not step.errors
         for seed, token in zip(list(running), step.token_ids.tolist(), strict=True):
@@ -128,5 +130,5 @@ def test_a_model_that_likes_to_repeat_never_does(schema):
                 values.append(json.loads(outputs[seed]))
     for value in values:
         jsonschema.validate(value, schema)
-    assert len(values) > 30
-    assert sum(len(value) > 1 for value in values) > 3
+    assert len(values) > 100
+    assert sum(len(value) > 1 for value in values) > 15

@@ -5,8 +5,7 @@ from typing import Any
 
 from logitsmith.chat.tags import tags_of
 from logitsmith.contracts import Vocabulary
-from logitsmith.contracts.chat import spelled
-from logitsmith.contracts.vocabulary import once_per_vocabulary
+from logitsmith.contracts.vocabulary import once_per_vocabulary, spelled
 from logitsmith.params import SamplingParams
 from logitsmith.processors.thinking.markers import Marker, MarkerConfig, Markers, token_ids
 

@@ -1,11 +1,11 @@
 """A tokenizer's chat template."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from logitsmith.contracts.readers import MistralReader
-from logitsmith.contracts.vocabulary import Vocabulary, once_per_vocabulary, reader_of
+from logitsmith.contracts.vocabulary import Vocabulary, once_per_vocabulary, reader_of, spelled
 
 _MISTRAL_OPTIONS = ("add_generation_prompt", "continue_final_message", "tools", "reasoning_effort")
 _QUESTION = "Qx7"  # text that no template writes itself
@@ -36,11 +36,6 @@ def render_text(vocabulary: Vocabulary, messages: list[Any], options: Mapping[st
     """The conversation as text, to learn from how the template writes it. Raises `ValueError`."""
     rendered = render_chat(vocabulary, messages, options)
     return rendered if isinstance(rendered, str) else spelled(vocabulary, rendered)
-
-
-def spelled(vocabulary: Vocabulary, token_ids: Iterable[int]) -> str:
-    """The tokens' own text, which a tokenizer's `decode` may tidy."""
-    return b"".join(vocabulary.token_bytes[token] for token in token_ids).decode(errors="replace")
 
 
 @once_per_vocabulary

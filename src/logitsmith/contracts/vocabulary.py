@@ -79,6 +79,11 @@ def eos_tuple(given: Any) -> tuple[int, ...]:
     raise TypeError(f"eos_token_ids must be a token id or a list of them, got {brief(given)}")
 
 
+def spelled(vocabulary: Vocabulary, token_ids: Iterable[int]) -> str:
+    """The tokens' own text, which a tokenizer's `decode` may tidy."""
+    return b"".join(vocabulary.token_bytes[token] for token in token_ids).decode(errors="replace")
+
+
 def required_tokenizer(vocabulary: Vocabulary) -> Any:
     if vocabulary.tokenizer is None:
         raise ValueError("needs a tokenizer, and the sampler was given none")

@@ -6,8 +6,7 @@ from typing import Any
 
 from logitsmith.chat.thinking import REASONING_FIELDS
 from logitsmith.contracts import Vocabulary
-from logitsmith.contracts.chat import spelled
-from logitsmith.contracts.vocabulary import once_per_vocabulary
+from logitsmith.contracts.vocabulary import once_per_vocabulary, spelled
 
 
 class _Field:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from logitsmith.contracts import Vocabulary
+from logitsmith.contracts.vocabulary import spelled
 from logitsmith.processors.grammar.budget import MASK_SECONDS, Budget
 from logitsmith.processors.grammar.child.resources import MEMORY_BYTES
 from logitsmith.processors.grammar.pool import pool_of
@@ -39,9 +40,8 @@ class WholeSchema:
         """Raises ValueError if there is no telling. The batch waits for the check, so it counts as a mask does."""
         if budget.is_exhausted:
             raise _Unchecked("the request's other choices have used up the step's time")
-        text = b"".join(vocabulary.token_bytes[token] for token in tokens).decode(errors="replace")
         try:
-            violation, seconds = _check(vocabulary, self._schema_text, text)
+            violation, seconds = _check(vocabulary, self._schema_text, spelled(vocabulary, tokens))
         except _Unchecked as error:
             budget.charge(error.seconds, len(tokens))
             raise

@@ -8,8 +8,9 @@ from pydantic import Field, SkipValidation
 from logitsmith.chat import TURN_KEYS
 from logitsmith.params.bulk import JsonObject
 from logitsmith.params.errors import refusal
+from logitsmith.server.openai.fields import Alias, alias_of
 from logitsmith.server.openai.messages import Message, Tool, plain_messages
-from logitsmith.server.openai.protocol import Alias, Body, alias_of
+from logitsmith.server.openai.protocol import Body
 
 
 class ChatRequest(Body):

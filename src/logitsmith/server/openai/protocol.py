@@ -18,8 +18,6 @@ from logitsmith.server.openai.response_format import ResponseFormat
 from logitsmith.server.openai.sampling_fields import ClientNames, SamplingFields
 from logitsmith.server.openai.unsupported import HARMLESS, UNSUPPORTED, without_unsupported
 
-__all__ = ["Alias", "Body", "CompletionRequest", "Strict", "alias_of"]
-
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 _DEFAULTS = SamplingParams()  # what a refused body has, while its prompt is checked
 

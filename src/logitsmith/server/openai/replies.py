@@ -10,6 +10,7 @@ from typing import Any, ClassVar, cast
 
 from logitsmith.contracts import Vocabulary
 from logitsmith.contracts.detail import peek_mask
+from logitsmith.contracts.vocabulary import spelled
 from logitsmith.engine import Delta, Request
 from logitsmith.server.openai.logprobs import Logprobs
 from logitsmith.server.openai.protocol import Body, CompletionRequest
@@ -165,8 +166,7 @@ class CompletionReply(Reply):
     def _prompt_text(self, position: int) -> str:
         if isinstance(prompt := self.prompts[position], str) and self.body.truncate_prompt_tokens is None:
             return prompt
-        spelled = (self._vocabulary.token_bytes[token] for token in self.requests[position].prompt_ids)
-        return b"".join(spelled).decode(errors="replace")
+        return spelled(self._vocabulary, self.requests[position].prompt_ids)
 
     def _token_logprobs(self, delta: Delta, index: int, echoed: list[int], echo: str) -> Json | None:
         if self._params.logprobs is None:

@@ -42,7 +42,7 @@ def test_drafts_and_preemption_change_no_call(folder):
     choices = crowded.chat(QUESTION, params, **ONE_CALL)[0].choices
     assert list(map(calls_of, choices)) == list(map(calls_of, plain.choices))
     assert {choice.finish_reason for choice in choices} == {"tool_calls"}
-    assert min(crowded._engine.counts().preemptions, crowded._engine.counts().accepted_drafts) > 0
+    assert min(crowded._engine.counts().preemptions, crowded._engine.counts().accepted_draft_tokens) > 0
 
 
 def test_a_stream_has_the_pieces_of_the_call(llm):

@@ -120,18 +120,18 @@ def test_a_line_written_in_pieces_is_the_same_line(size):
     [
         ([], "either --prompt"),
         (["--prompt", "a", "--mirostat", "1"], "mirostat: must be 0 or 2"),
-        (["--prompt", "a", "--confidence-stop", "17"], "--confidence-stop: JSON: must be an object"),
-        (["--prompt", "a", "--after-thinking", ""], "--after-thinking: not valid JSON"),
+        (["--prompt", "a", "--confidence-stop", "17"], "--confidence-stop: must be a JSON object"),
+        (["--prompt", "a", "--after-thinking", ""], "--after-thinking: must be JSON"),
         (["--prompt", ""], "prompt: must not be empty"),
-        (["--prompt", "a" * 300], "300 tokens exceed the context of 256"),
+        (["--prompt", "a" * 300], "must fit the context of 256 tokens, got 300 tokens"),
         (["--prompt", "a", "--top-p", "2"], "top_p"),
-        (["--prompt", "a", "--params", "{top_p: 1}"], "--params: not valid JSON"),
+        (["--prompt", "a", "--params", "{top_p: 1}"], "--params: must be JSON"),
         (["--prompt", "a", "--params", '{"top_q": 1}'], "top_q: unknown field"),
         (["--prompt", "a", "--dtype", "int4"], "dtype"),
         (["--prompt", "a", "--backend", "abacus"], "backend"),
         (["--prompt", "a", "--processor", "nowhere:Nothing"], "nowhere"),
-        (["--prompt", "a", "--output", "out"], "--output goes with --input"),
-        (["--prompt", "a", "--keep", "label"], "--keep go with --input"),
+        (["--prompt", "a", "--output", "out"], "--output needs --input"),
+        (["--prompt", "a", "--keep", "label"], "--keep need --input"),
         (["--input", "absent\x1b.jsonl"], "absent\\x1b.jsonl: No such file"),
     ],
 )
@@ -172,15 +172,15 @@ def test_untidy_files_are_the_same_requests(run_file, encoding, separator):
 def test_bad_lines_are_reported_while_the_rest_run_and_can_be_put_right(run_file):
     bad = {
         b'{"prompt": "a", "top_p": 2}': "top_p: ",
-        b'{"prompt": "a"': "not valid JSON",
-        b'"a"': "JSON: must be an object",
+        b'{"prompt": "a"': "must be JSON",
+        b'"a"': "must be a JSON object",
         b'{"prompt": ""}': "prompt: must not be empty",
         b'{"promt": "a"}': "promt: unknown field",
         b'{"prompt": "caf\xe9"}': "not valid UTF-8",
-        b'{"prompt": "a", "prompt": "b"}': "JSON: must not repeat a key",
+        b'{"prompt": "a", "prompt": "b"}': "must not repeat the key",
         b'{"prompt": "a", "id": NaN}': "id: ",
         b'{"prompt": "a", "logit_bias": {"999": 1}}': "logit_bias",
-        b"[" * 100_000: "not valid JSON",
+        b"[" * 100_000: "must be JSON",
     }
     status, err = run_file(b"\n".join([LINES[0].encode(), b"", *bad, LINES[1].encode()]))
     assert (status, err[-1]) == (1, "2 of 12 requests done, 10 failed")
@@ -279,7 +279,7 @@ def test_a_half_written_character_is_cut_from_results_saved_with_a_byte_order_ma
 
 def test_a_flag_is_no_id_even_after_a_million_carriage_returns(run_file):
     status, err = run_file(b"\r" * 10**6 + b'{"id": true, "prompt": "a"}')
-    assert (status, err[0]) == (1, "line 1000001: id: must be text or a whole number, got True")
+    assert (status, err[0]) == (1, "line 1000001: id: must be text or a whole number, got true")
 
 
 def test_null_is_an_empty_cell(run_file):

@@ -131,16 +131,16 @@ def test_refusals_use_the_lines_own_words(run_file):
     bad = {
         "url: must be /v1/chat/completions or": good | {"url": "/v1/responses"},
         "method: must be POST": good | {"method": "GET"},
-        "seed: unknown field beside body": good | {"seed": 1},
+        "seed: unknown field (parameters go inside body)": good | {"seed": 1},
         "body: must be an object": good | {"body": "a"},
         "custom_id: must be text": good | {"custom_id": []},
-        "max_completion_tokens: must be greater": {"messages": HI, "max_completion_tokens": -5},
+        "max_completion_tokens: must be at least": {"messages": HI, "max_completion_tokens": -5},
         "guided_regex: ": {"prompt": "a", "guided_regex": "("},
-        "output_ids: token ids must be": {"prompt": "a", "user": "u", "output_ids": [999]},
-        "output_ids: cannot go with tools": {"messages": HI, "tools": TOOLS, "output_ids": [5]},
-        "output_ids: cannot go with tools or": {"messages": HI, "separate_reasoning": True, "output_ids": [5]},
+        "output_ids: must be token ids": {"prompt": "a", "user": "u", "output_ids": [999]},
+        "output_ids: cannot be used with tools": {"messages": HI, "tools": TOOLS, "output_ids": [5]},
+        "output_ids: cannot be used with tools or": {"messages": HI, "separate_reasoning": True, "output_ids": [5]},
         "prompt: give either": {"prompt": "a", "messages": HI},
-        "prompt: token ids must be": {"prompt": [["a", "b"]]},
+        "prompt: must be token ids": {"prompt": [["a", "b"]]},
         "gold: unknown field": {"prompt": "a", "gold": 1},
     }
     status, err = run_file(dumped(*bad.values()))

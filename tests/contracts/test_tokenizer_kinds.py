@@ -140,7 +140,7 @@ def test_a_tokenizer_that_hides_its_bytes_is_refused_by_name_wherever_they_are_n
 
 @pytest.mark.parametrize("given", ["gpt2", object(), {"a": 0}])
 def test_what_is_no_tokenizer_is_refused_at_once(given):
-    with pytest.raises(ValueError, match=f"cannot read the tokenizer {type(given).__name__}: it is no tokenizer"):
+    with pytest.raises(ValueError, match=f"cannot read the tokenizer {type(given).__name__}: it does not come from"):
         Sampler(4, tokenizer=given)
 
 

@@ -64,16 +64,16 @@ def test_a_prompt_can_be_scored_without_generating(make_llm, length):
         ([], "prompt", "must not be empty"),
         ([1, VOCAB], "prompt", f"got {VOCAB}"),
         ([-1], "prompt", "got -1"),
-        ([1.0], "prompt", "must be integers"),
-        ([True], "prompt", "must be integers"),
+        ([1.0], "prompt", "must be token ids"),
+        ([True], "prompt", "must be token ids"),
         (b"text", "prompt", "must be text or a list"),
-        ("a\ud800", "prompt", "valid Unicode"),
-        ("a" * CONTEXT, "prompt", "no room for output"),
-        ("a" * (CONTEXT + 1), "prompt", "257 tokens exceed the context of 256"),
-        pytest.param("a" * 10**7, "prompt", "characters exceed the context", id="huge"),
-        ({"text": "a"}, "prompt", "keys must be among"),
+        ("a\ud800", "prompt", "text that UTF-8 can encode"),
+        ("a" * CONTEXT, "prompt", "must leave room for output"),
+        ("a" * (CONTEXT + 1), "prompt", "context of 256 tokens, got 257 tokens"),
+        pytest.param("a" * 10**7, "prompt", "context of 256 tokens, got 10,000,000 characters", id="huge"),
+        ({"text": "a"}, "prompt", "each key must be one of"),
         ({"prompt": "a", "messages": HELLO}, "prompt", "either"),
-        ({"prompt": "a", "output_ids": [VOCAB]}, "output_ids", "must be integers"),
+        ({"prompt": "a", "output_ids": [VOCAB]}, "output_ids", "must be token ids"),
         ({"messages": []}, "messages", "at least one"),
         ({"messages": [{"role": "user"}]}, "messages", "a role and a content"),
         ({"messages": [{"role": "User", "content": "a"}]}, "messages", "lower-case"),
@@ -148,7 +148,8 @@ def test_an_exception_anywhere_in_a_step_leaves_the_engine_clean(make_llm, monke
     assert llm.generate(list("abc"), SEEDED) == expected
 
 
-def test_the_manuals_examples_run(make_llm, monkeypatch, capsys):
+@pytest.mark.parametrize("page", ["docs/engine.md", "docs/models.md"])
+def test_the_manuals_examples_run(page, make_llm, monkeypatch, capsys):
     monkeypatch.setattr(logitsmith, "LLM", lambda name, **options: make_llm(**options), raising=False)
-    manual.run("docs/engine.md")
+    manual.run(page)
     assert capsys.readouterr().out

@@ -83,8 +83,8 @@ def test_a_control_tokens_text_in_a_message_stays_text(mistral):
     [
         ([{"role": "nobody", "content": "Hi"}], "chat template refused"),
         ([{"role": "assistant", "content": "Hi"}], "chat template refused"),
-        ([{"role": "user", "content": "\ud800"}], "must be valid Unicode"),
-        ([{"role": "user", "content": "a" * 10**6}], "characters exceed"),
+        ([{"role": "user", "content": "\ud800"}], "must be text that UTF-8 can encode"),
+        ([{"role": "user", "content": "a" * 10**6}], "tokens, got 1,000,000 characters"),
     ],
 )
 def test_what_mistrals_template_cannot_take_is_refused(mistral, messages, message):
@@ -103,5 +103,5 @@ def test_what_mistrals_template_cannot_take_is_refused(mistral, messages, messag
 def test_a_huge_conversation_is_refused_before_its_template_runs(prompt, field):
     tokenizer = make_tokenizer()
     tokenizer.chat_template = "{{ raise_exception('it ran') }}"
-    with pytest.raises(InvalidRequest, match=f"^{field}: .* exceed the context of 100 tokens"):
+    with pytest.raises(InvalidRequest, match=f"^{field}: must fit the context of 100 tokens, got"):
         PromptEncoder(Vocabulary(len(tokenizer), tokenizer=tokenizer), 100).encode(prompt)

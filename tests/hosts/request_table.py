@@ -162,7 +162,7 @@ SEEDED_CONTROLS = [
 
 # vLLM's fields of requests that its front end must refuse on either route, each with a part of the message.
 REFUSED_IN_VLLM = [
-    (ours(top_n_sigma=-1), "top_n_sigma: must be greater"),
+    (ours(top_n_sigma=-1), "top_n_sigma: must be at least"),
     (ours(tpo_p=1), "tpo_p: unknown field"),
     (ours(top_p=0.5), "is applied by vLLM"),
     (ours(structured_outputs={"regex": "a", "finish_in_budget": True}), "has no lenient or finish_in_budget"),
@@ -173,7 +173,7 @@ REFUSED_IN_VLLM = [
     (ours(edited_by="nothing"), "unknown field"),
     (ours(repetition_detection=_LOOP) | {"ignore_eos": True}, "only with EOS"),
     (ours(bad_words_ids=[[VOCAB]]), "bad_words_ids"),
-    (ours(processors={"absent": {}}), "must name one of"),
+    (ours(processors={"absent": {}}), "must name a registered processor"),
     ({"extra_args": {"logitsmith": "{"}}, "extra_args.logitsmith"),
     ({"extra_args": {"fail_at": '{"position": "soon"}'}}, "extra_args.fail_at.position"),
 ]

@@ -91,7 +91,7 @@ def test_an_argmax_invariant_batch_processor_runs_though_nothing_else_shapes_the
 
 
 def test_misuse_is_named(inputs):
-    with pytest.raises(InvalidRequest, match="max_tokens: is left to generate"):
+    with pytest.raises(InvalidRequest, match="max_tokens: cannot be set in a LogitsAdapter"):
         adapt(SamplingParams(max_tokens=3), inputs)
     with pytest.raises(InvalidRequest, match="search: cannot run in generate"):
         LogitsAdapter(SamplingParams(search={"method": "beam"}), inputs.input_ids)

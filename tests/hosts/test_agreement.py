@@ -171,7 +171,9 @@ def test_a_control_gives_the_same_tokens_in_llm_when_its_own_request_is_preempte
     llm = LLM(tmp_path, kv_cache_tokens=64)  # two long prompts, of which the later gives way after a few tokens
     earlier = Request("earlier", LONG[0], {"temperature": 0, "ignore_eos": True})
     for each in SEEDED_CONTROLS:
-        deltas = list(llm.stream([earlier.prompt, each.prompt], [earlier.params, each.params]))
+        params = each.params
+        llm._engine.sampler.prepare(params).result()  # or the request might start too late to be preempted
+        deltas = list(llm.stream([earlier.prompt, each.prompt], [earlier.params, params]))
         turns = "".join(str(delta.request_id) for delta in deltas)
         assert "1001" in turns, f"{each.name} never missed a step"
         tokens = [token for delta in deltas if delta.request_id == 1 for token in delta.token_ids]

@@ -15,8 +15,8 @@ from tests.hosts.request_table import LONG, ours
 DRAWN_BY_US = [
     ("a processor that observes tokens", ours(mirostat=2)),
     ("a processor that observes tokens", {"extra_args": {"doubt": 1}}),
-    ("a further sampler together with top_p", {"top_p": 0.9} | ours(typical_p=0.5)),
-    ("a further sampler together with top_p or min_p", {"min_p": 0.1} | ours(temperature_last=True)),
+    ("a sampler that vLLM lacks, together with top_p", {"top_p": 0.9} | ours(typical_p=0.5)),
+    ("a sampler that vLLM lacks, together with top_p or min_p", {"min_p": 0.1} | ours(temperature_last=True)),
 ]
 SHORT = {"max_tokens": 3, "seed": 1}
 

@@ -78,7 +78,9 @@ def test_parameters_are_refused_at_their_first_fault(fields):
 @pytest.mark.parametrize("name", sorted(LISTS.keys() - {"thinking_start", "thinking_closing_phrase", "prediction"}))
 def test_a_list_is_counted_before_any_item_is_checked(name):
     """Every item is bad, so checking one would give another refusal."""
-    with pytest.raises(InvalidRequest, match=f"^{name}: must have at most {LISTS[name]:,} items, not"):
+    with pytest.raises(
+        InvalidRequest, match=f"^{name}: must have at most {LISTS[name]:,} items, got {LISTS[name] + 1}$"
+    ):
         SamplingParams(**{name: range(-LISTS[name] - 1, 0)})
 
 
@@ -87,7 +89,7 @@ def test_golden_tokens_are_refused_at_their_first_fault(name):
     with pytest.raises(InvalidRequest, match=rf"{name}\[0\]") as refused:
         config_of(GoldenTokens, {"expected_token_ids": [1], name: BAD_ITEMS})
     assert errors_behind(refused.value) == 1
-    with pytest.raises(pydantic.ValidationError, match="must have at most"):
+    with pytest.raises(pydantic.ValidationError, match="too_long"):
         GoldenTokens.Config(**{"expected_token_ids": [1], name: range(limits.MAX_TOKEN_LIST + 1)})
 
 

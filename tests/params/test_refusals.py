@@ -78,9 +78,9 @@ def test_each_limit_is_where_it_is_said_to_be(name, make, limit):
 
 
 def test_a_refusal_gives_the_field_the_rule_and_the_value():
-    with pytest.raises(ValueError, match=r"^top_p: must be less than or equal to 1, got 1.5$"):
+    with pytest.raises(ValueError, match=r"^top_p: must be at most 1, got 1.5$"):
         SamplingParams(top_p=1.5)
-    with pytest.raises(InvalidRequest, match=r"^thinking_end\[1\]: must be 1 to 1,024 characters or token ids, got"):
+    with pytest.raises(InvalidRequest, match=r"^thinking_end\[1\]: must be text of 1 to 1,024 characters, or a list"):
         SamplingParams(thinking_end=["a", [-1]])
     with pytest.raises(InvalidRequest, match=r"^min_tokens: must be at most max_tokens \(2\), got 3$"):
         SamplingParams(min_tokens=3, max_tokens=2)
@@ -94,13 +94,13 @@ def test_one_refusal_lists_every_fault(route):
         ROUTES[route](fields)
     assert refused.value.field == "search"
     assert str(refused.value).split("; ") == [
-        "search.width: must be greater than or equal to 1, got 0",
+        "search.width: must be at least 1, got 0",
         "search.widht: unknown field (did you mean width?), got 2",
-        "allowed_token_ids[0]: must be greater than or equal to 0, got -1",
-        "after_thinking.min_p: must be less than or equal to 1, got 2",
+        "allowed_token_ids[0]: must be at least 0, got -1",
+        "after_thinking.min_p: must be at most 1, got 2",
         "after_thinking.top_pp: unknown field (did you mean top_p?), got 1",
-        "top_p: must be less than or equal to 1, got 2",
-        "temprature: unknown field (did you mean temperature?), got None",
+        "top_p: must be at most 1, got 2",
+        "temprature: unknown field (did you mean temperature?), got null",
         "topK: unknown field (did you mean top_k?), got 1",
         "zzz: unknown field, got 1",
     ]

@@ -69,7 +69,7 @@ def test_a_discarded_prefill_sample_and_preemption_do_not_move_it():
         ({}, "expected_token_ids"),
         ({"expected_token_ids": [4]}, "from 0 to 3, got 4"),
         ({"expected_token_ids": [-1]}, "expected_token_ids"),
-        ({"expected_token_ids": [1, 2], "expected_logprobs": [-1]}, "an item for each"),
+        ({"expected_token_ids": [1, 2], "expected_logprobs": [-1]}, "as many expected_logprobs as"),
         ({"expected_token_ids": [1], "error_threshold": -1}, "error_threshold"),
     ],
 )

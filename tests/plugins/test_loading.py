@@ -61,7 +61,7 @@ def test_a_broken_plug_in_is_a_start_up_error(install, entry_points, words):
         (["mine:Pick", "mine:Rival"], "two processors are named 'pick': mine:Pick and mine:Rival"),
         (["mine:Keyed"], r"needs the operator's settings \['key'\]"),
         (["mine:Keyed?key"], "name=value pairs"),
-        (["mine:Keyed?key=k&cls=1"], "cls: Extra inputs"),
+        (["mine:Keyed?key=k&cls=1"], "cls: unknown field"),
         (["mine:Keyed?key=env:LOGITSMITH_UNSET"], "LOGITSMITH_UNSET is not set"),
         (["mine:Keyed?key=file:absent"], "cannot read the setting 'key'"),
         (["mine:Pick?always"], r"needs defaults for \['token'\]"),

@@ -195,8 +195,8 @@ def test_every_route_turns_a_processor_on(fields):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"processors": {"nope": {}}}, r"must name one of \['ban_after', 'golden_token_injector'\]"),
-        ({"processors": {"os:system": {}}}, "must name one of"),
+        ({"processors": {"nope": {}}}, r"must name a registered processor \(ban_after, golden_token_injector\)"),
+        ({"processors": {"os:system": {}}}, "must name a registered processor"),
         ({"processors": {"ban_after": {}}}, r"processors\.ban_after\.trigger"),
         ({"processors": {"ban_after": {"trigger": "x"}}}, r"processors\.ban_after\.trigger"),
         ({"processors": {"ban_after": {"trigger": 1, "typo": 2}}}, r"processors\.ban_after\.typo"),

@@ -130,5 +130,5 @@ def test_a_thousand_phrases_on_a_real_vocabulary(tokenizer):
 def test_refusals(toy):
     with pytest.raises(InvalidRequest, match="banned_phrases: needs a tokenizer"):
         Sampler(8).add("a", SamplingParams(banned_phrases=["x"]))
-    with pytest.raises(InvalidRequest, match="none is left"):
+    with pytest.raises(InvalidRequest, match="must allow at least one token"):
         toy.start(banned_phrases=["a"], allowed_token_ids=toy.ids("a", "bad"))

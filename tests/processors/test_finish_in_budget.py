@@ -288,19 +288,22 @@ def test_a_closed_value_is_held_to_a_lenient_schema(toy):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"max_tokens": None}, "max_tokens: must be set"),
+        ({"max_tokens": None}, "max_tokens: is required"),
         ({"max_tokens": 0}, "max_tokens: must be at least 1"),
         ({"max_tokens": 4}, "max_tokens: must be at least 5 to finish this structured output, got 4"),
-        ({"stop": "x"}, "stop: could cut the value short"),
-        ({"confidence_stop": {"threshold": 1}}, "confidence_stop: could cut"),
-        ({"repetition_detection": {"max_pattern_size": 2, "min_count": 2}}, "repetition_detection: could cut"),
-        ({"bad_words": ["x"]}, "bad_words: could bar"),
-        ({"banned_phrases": ["x"]}, "banned_phrases: could bar"),
-        ({"allowed_token_ids": [1]}, "allowed_token_ids: could bar"),
-        ({"no_repeat_ngram_size": 2}, "no_repeat_ngram_size: could bar"),
-        ({"search": {"method": "beam"}}, "search: must be best_of"),
-        ({"search": {"method": "smc"}}, "search: must be best_of"),
-        (in_budget({"grammar": 'start: "(" start'}, 9), "no short way to finish this language was found"),
+        ({"stop": "x"}, "stop: cannot be used with finish_in_budget"),
+        ({"confidence_stop": {"threshold": 1}}, "confidence_stop: cannot be used with"),
+        (
+            {"repetition_detection": {"max_pattern_size": 2, "min_count": 2}},
+            "repetition_detection: cannot be used with",
+        ),
+        ({"bad_words": ["x"]}, "bad_words: cannot be used with finish_in_budget"),
+        ({"banned_phrases": ["x"]}, "banned_phrases: cannot be used with finish_in_budget"),
+        ({"allowed_token_ids": [1]}, "allowed_token_ids: cannot be used with finish_in_budget"),
+        ({"no_repeat_ngram_size": 2}, "no_repeat_ngram_size: cannot be used with finish_in_budget"),
+        ({"search": {"method": "beam"}}, "search: must use the method best_of"),
+        ({"search": {"method": "smc"}}, "search: must use the method best_of"),
+        (in_budget({"grammar": 'start: "(" start'}, 9), "no short way to finish an output was found"),
     ],
 )
 def test_what_cannot_be_guaranteed_is_refused(toy, fields, message):
@@ -310,7 +313,7 @@ def test_what_cannot_be_guaranteed_is_refused(toy, fields, message):
 
 def test_a_field_that_an_engine_fills_in_is_refused_too(toy):
     params = with_valid(SamplingParams(**in_budget({"regex": "x"}, 9)), no_repeat_ngram_size=2)
-    with pytest.raises(InvalidRequest, match="no_repeat_ngram_size: could bar"):
+    with pytest.raises(InvalidRequest, match="no_repeat_ngram_size: cannot be used with finish_in_budget"):
         toy.sampler.prepare(params)
 
 

@@ -153,8 +153,8 @@ def test_a_special_token_is_asked_for_by_its_text_or_id(toy, spelling):
 @pytest.mark.parametrize(
     ("gbnf", "reason"),
     [
-        *((f"root ::= {token}", "only a special token") for token in ("!<tool>", "<[97]>", "<[9999]>", "<[1-5]>")),
-        ('root ::= "a"{3,2}', "below its start"),
+        *((f"root ::= {token}", "must be a special one") for token in ("!<tool>", "<[97]>", "<[9999]>", "<[1-5]>")),
+        ('root ::= "a"{3,2}', "maximum below its minimum"),
     ],
 )
 def test_refusals(toy, gbnf, reason):

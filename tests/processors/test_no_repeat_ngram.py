@@ -83,7 +83,7 @@ def test_a_request_that_runs_out_of_tokens_fails_alone():
 
 
 def test_a_prompt_that_leaves_no_first_token_is_refused():
-    with pytest.raises(InvalidRequest, match=r"no_repeat_ngram_size.*first token"):
+    with pytest.raises(InvalidRequest, match=r"no_repeat_ngram_size.*start of the output"):
         Sampler(2).add("a", SamplingParams(no_repeat_ngram_size=1), prompt_ids=[0, 1])
 
 

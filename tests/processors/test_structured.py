@@ -158,10 +158,10 @@ def test_other_masks_choose_among_the_spellings(toy):
 @pytest.mark.parametrize(
     ("language", "reason"),
     [
-        ({"json": ""}, "must be valid JSON"),
+        ({"json": ""}, "must be JSON"),
         ({}, "exactly one"),
         ({"regex": "a", "choice": ["a"]}, "exactly one"),
-        ({"choice": []}, "at least 1"),
+        ({"choice": []}, "must not be empty"),
         ({"regex": "a" * 300_000}, "at most 262,144 bytes"),
         ({"regex": "(\x1b[2J" + "a" * 999}, "unclosed"),
         ({"regex": r"(a)\1"}, "backreferences"),

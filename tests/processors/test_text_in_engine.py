@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import logitsmith
@@ -29,7 +31,13 @@ def test_ignore_eos_adds_no_text_to_the_value(llm):
     assert (choice.text, choice.finish_reason) == ("a", "length")
 
 
-@pytest.mark.parametrize("page", ["structured-output.md", "thinking-and-banned-phrases.md"])
+@pytest.mark.parametrize("page", ["structured-output.md", "grammars.md", "thinking.md", "banned-phrases.md"])
 def test_the_examples_in_the_manual(llm, monkeypatch, page):
     monkeypatch.setattr(logitsmith, "LLM", lambda name: llm)  # load the model once
     manual.run(f"docs/{page}")
+
+
+def test_the_manuals_check_of_a_schema_prints_its_refusal(capsys):
+    manual.run("docs/json-schemas.md")
+    (shown,) = re.findall(r"# (structured_outputs: .*) \.\.\.", manual.page("docs/json-schemas.md"))
+    assert capsys.readouterr().out.startswith(shown)

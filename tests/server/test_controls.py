@@ -68,8 +68,11 @@ def test_idle_values_change_nothing(server):
     ("fields", "message"),
     [
         ({"mirostat": 1}, "mirostat: must be 0 or 2"),
-        ({"confidence_stop": {"window": 8}}, "confidence_stop.threshold: field required"),
-        ({"repetition_detection": {"max_pattern_size": 4}}, "repetition_detection: min_count must be at least 2"),
+        ({"confidence_stop": {"window": 8}}, "confidence_stop.threshold: is required"),
+        (
+            {"repetition_detection": {"max_pattern_size": 4}},
+            "repetition_detection: must have a min_count of at least 2",
+        ),
         ({"after_thinking": {"seed": 1}}, "after_thinking.seed: unknown field"),
     ],
 )

@@ -120,7 +120,7 @@ def test_more_biases_than_tokens_are_refused_by_their_count(server):
     reply = post(server, logit_bias=dict.fromkeys(range(VOCAB + 1), 1))
     error = reply.json()["error"]
     assert (reply.status_code, error["param"]) == (400, "logit_bias")
-    assert error["message"] == f"logit_bias: {VOCAB + 1:,} entries exceed the vocabulary's {VOCAB:,} tokens"
+    assert error["message"] == f"logit_bias: must have at most {VOCAB:,} entries, one for each token, got {VOCAB + 1:,}"
 
 
 def test_too_many_slow_checks_are_overload(server, tmp_path):

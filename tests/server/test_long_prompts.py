@@ -28,7 +28,7 @@ def test_a_text_far_past_the_limit_is_refused_by_its_start(encoder, as_chat):
     prompt = {"messages": [{"role": "user", "content": text}]} if as_chat else text
     with (
         mock.patch.object(encoder, "_ids", wraps=encoder._ids) as tokenize,
-        pytest.raises(InvalidRequest, match="characters exceed the context of 1,000 tokens"),
+        pytest.raises(InvalidRequest, match=r"context of 1,000 tokens, got .* characters"),
     ):
         encoder.encode(prompt)
     assert sum(len(call.args[0]) for call in tokenize.call_args_list) < 1.5 * LIMIT
@@ -37,7 +37,7 @@ def test_a_text_far_past_the_limit_is_refused_by_its_start(encoder, as_chat):
 def test_a_text_at_the_limit_is_taken_though_the_pieces_cut_its_tokens(encoder):
     text = "a" + "<turn>" * (LIMIT - 1)
     assert encoder.encode(text)[0][1:] == [TURN] * (LIMIT - 1)
-    with pytest.raises(InvalidRequest, match="1,001 tokens exceed the context of 1,000"):
+    with pytest.raises(InvalidRequest, match="context of 1,000 tokens, got 1,001 tokens"):
         encoder.encode("a" + text)
 
 

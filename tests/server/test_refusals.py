@@ -28,15 +28,15 @@ def said(message):
 
 EITHER = [
     ({"temprature": 1}, "temprature", "unknown field"),
-    ({"top_p": -1}, "top_p", "greater than or equal to 0"),
+    ({"top_p": -1}, "top_p", "must be at least 0"),
     ({"temperature": "1"}, "temperature", "must be a number"),
     ({"n": limits.MAX_CHOICES + 1}, "n", "256"),
-    ({"seed": 2**63}, "seed", "less than"),
+    ({"seed": 2**63}, "seed", "must be at most"),
     *(({"logit_bias": {key: 1}}, "logit_bias", key) for key in (str(VOCAB), "-1", "x")),
-    ({"bad_words": [""]}, "bad_words", "at least 1"),
-    ({"structured_outputs": {"json": ""}}, "structured_outputs", "valid JSON"),
-    ({"allowed_token_ids": [2], "bad_words_ids": [[2]]}, "allowed_token_ids", "none is left"),
-    ({"processors": {"os:system": {}}}, "processors", "must name one of"),
+    ({"bad_words": [""]}, "bad_words", "must not be empty"),
+    ({"structured_outputs": {"json": ""}}, "structured_outputs", "must be JSON"),
+    ({"allowed_token_ids": [2], "bad_words_ids": [[2]]}, "allowed_token_ids", "must allow at least one token"),
+    ({"processors": {"os:system": {}}}, "processors", "must name a registered processor"),
     ({"vllm_xargs": {"script": {"tokens": 1}}}, "vllm_xargs", "vllm_xargs.script.tokens"),
     ({"vllm_xargs": {"a": 1}, "extra_args": {"a": 2}}, "vllm_xargs", "extra_args"),
     ({"guided_regex": "("}, "guided_regex", "regex"),
@@ -49,11 +49,11 @@ EITHER = [
     ({"response_format": {"type": "text", "schema": {}}}, "response_format", "must not have schema"),
     (schema({}) | {"structured_outputs": {"finish_in_time": True}}, "structured_outputs", "finish_in_budget?"),
     ({"structured_outputs": {"finish_in_budget": True}}, "structured_outputs", "exactly one"),
-    ({"stream_options": {"include_usage": "yes"}}, "stream_options", "boolean"),
+    ({"stream_options": {"include_usage": "yes"}}, "stream_options", "true or false"),
     ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "at least 1"),
     ({"truncate_prompt_tokens": -1, "max_tokens": CONTEXT}, "max_tokens", "less than the context"),
     ({"structured_outputs": {"regex": "a", "disable_any_whitespace": True}}, "structured_outputs", "not supported"),
-    ({"best_of": 3}, "best_of", "not supported"),
+    ({"best_of": 3}, "best_of", "must be at most n"),
     ({"use_beam_search": True}, "use_beam_search", "not supported"),
     ({"logits_processors": ["os.system"]}, "logits_processors", "not supported"),
 ]
@@ -64,17 +64,17 @@ COMPLETIONS = [
     ({"prompt": [VOCAB]}, "prompt", str(VOCAB)),
     ({"prompt": ["a", [1, True]]}, "prompt", "in prompt 1"),
     ({"prompt": {"prompt": "a"}}, "prompt", "text or token ids"),
-    ({"prompt": "a" * CONTEXT}, "prompt", "no room"),
+    ({"prompt": "a" * CONTEXT}, "prompt", "must leave room"),
     ({"prompt": [1] * CONTEXT * 17, "truncate_prompt_tokens": 1}, "prompt", "before truncation"),
-    ({"prompt": ["a"] * 5, "n": 256}, "n", "prompts times n"),
-    ({"prompt": ["a", "b"], "vllm_xargs": {"req_id": "r"}}, "vllm_xargs", "one prompt"),
+    ({"prompt": ["a"] * 5, "n": 256}, "n", "sequences over all prompts"),
+    ({"prompt": ["a", "b"], "vllm_xargs": {"req_id": "r"}}, "vllm_xargs", "several prompts"),
     ({"n": 256, "logprobs": 1024, "max_tokens": 200}, "logprobs", "33,554,432"),
     ({"tools": [TOOL]}, "tools", "outside a chat"),
     ({"suffix": "end"}, "suffix", "not supported"),
 ]
 CHAT = [
     ({"tools": [TOOL, TOOL]}, "tools", "must differ"),
-    ({"functions": [TOOL]}, "functions", "see tools"),
+    ({"functions": [TOOL]}, "functions", "use tools"),
     ({"tool_choice": "required"}, "tool_choice", "at least one"),
     ({"modalities": ["text", "audio"]}, "modalities", "not supported"),
     ({"chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
@@ -86,11 +86,11 @@ CHAT = [
     (said({"role": "User", "content": "a"}), "messages", "role"),
     (said({"role": "function", "content": "a"}), "messages", "not supported"),
     (said({"role": "assistant", "function_call": TOOL}), "messages", "not supported"),
-    ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
-    ({"logprobs": True, "top_logprobs": -1}, "top_logprobs", "greater than"),
-    ({"max_completion_tokens": -3}, "max_completion_tokens", "greater than"),
+    ({"top_logprobs": 2}, "top_logprobs", "only when logprobs is true"),
+    ({"logprobs": True, "top_logprobs": -1}, "top_logprobs", "must be at least"),
+    ({"max_completion_tokens": -3}, "max_completion_tokens", "must be at least"),
     ({"max_completion_tokens": 1, "max_tokens": 2}, "max_completion_tokens", "max_tokens"),
-    ({"echo": True}, "echo", "False"),
+    ({"echo": True}, "echo", "must be false"),
 ]
 CASES = [("complete", *case) for case in EITHER + COMPLETIONS] + [("chat", *case) for case in EITHER + CHAT]
 
@@ -183,7 +183,7 @@ def test_one_refusal_lists_every_fault_in_the_order_of_the_body(server):
 
 
 def test_a_missing_prompt_is_listed_once_beside_its_misspelling():
-    with pytest.raises(InvalidRequest, match=r"^promt: [^;]*did you mean prompt[^;]*; prompt: field required[^;]*$"):
+    with pytest.raises(InvalidRequest, match=r"^promt: [^;]*did you mean prompt[^;]*; prompt: is required$"):
         CompletionRequest.parse({"promt": "a"})
 
 

@@ -37,20 +37,20 @@ def test_only_equal_salts_share_tokens(server, fields, reused):
 
 
 def test_the_inspector_keeps_to_the_salt_and_takes_no_drafts(server):
-    before, salt = server.metrics()["drafts_total"], uuid.uuid4().hex
+    before, salt = server.metrics()["draft_tokens_total"], uuid.uuid4().hex
     server.complete(PROMPT, max_tokens=1)
     body = {"prompt": PROMPT, "cache_salt": salt, "prediction": "abcdefgh", "stream": True, **saying("abcdefgh")}
     reply = server.http.post("/inspector/completions", json=body | {"stream_options": {"include_usage": True}})
     *chunks, last = events(reply.iter_lines())
     assert "".join(token["piece"] for chunk in chunks for token in only(chunk)["tokens"]) == "abcdefgh"
-    assert (cached(last), server.metrics()["drafts_total"]) == (0, before)
+    assert (cached(last), server.metrics()["draft_tokens_total"]) == (0, before)
 
 
 def test_a_prediction_gives_drafts_and_still_a_chunk_for_each_token(server):
     text, before = "abcdefgijklmnopqrstuvwxyz", server.metrics()
     chunks = server.chat(prediction={"type": "content", "content": text}, stream=True, **saying(text))
     after = server.metrics()
-    offered, accepted = (after[name] - before[name] for name in ("drafts_total", "accepted_drafts_total"))
+    offered, accepted = (after[name] - before[name] for name in ("draft_tokens_total", "accepted_draft_tokens_total"))
     assert [only(chunk)["delta"]["content"] for chunk in chunks] == ["", *text]
     assert offered >= accepted > len(text) // 2
 

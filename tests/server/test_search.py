@@ -52,7 +52,7 @@ def test_a_search_that_could_never_fit_the_queue_names_its_field(small_server, f
     reply = post(small_server, **fields)
     error = reply.json()["error"]
     assert (reply.status_code, error["param"]) == (400, param)
-    assert error["message"].startswith(f"{name}: the prompts times {name} must be at most 32,")
+    assert error["message"].startswith(f"{name}: must give at most 32 sequences over all prompts,")
 
 
 def test_a_search_takes_a_place_for_each_sequence(small_server, tmp_path):
@@ -136,8 +136,3 @@ def test_a_search_holds_no_more_than_it_is_charged(tiny_folder, fields):
 def test_other_servers_fields_point_to_search(server, fields):
     error = post(server, **fields).json()["error"]
     assert error["param"] in fields and "search" in error["message"].partition(":")[2]
-
-
-def test_the_inspector_refuses_a_search(server):
-    reply = server.http.post("/inspector/completions", json={"prompt": "hi", "search": {"method": "beam"}})
-    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "search")

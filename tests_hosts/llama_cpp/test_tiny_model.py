@@ -190,15 +190,15 @@ def test_a_sentencepiece_vocabulary_has_its_spaces_and_bytes(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("fields", "arguments", "message"),
     [
-        ({}, {"temperature": 0.8}, "temperature: belongs in sampling_params"),
-        ({}, {"logit_bias": {1: 2}}, "logit_bias: belongs in sampling_params"),
+        ({}, {"temperature": 0.8}, "temperature: must be set inside sampling_params"),
+        ({}, {"logit_bias": {1: 2}}, "logit_bias: must be set inside sampling_params"),
         ({}, {"logits_processor": llama_cpp.LogitsProcessorList()}, "from_callable"),
         ({}, {"grammar": llama_cpp.LlamaGrammar.from_string('root ::= "a"')}, "use structured_outputs"),
         ({"n": 2}, {}, "n: must be 1"),
         ({"search": {"method": "beam"}}, {}, "cannot run in llama.cpp"),
         ({"prompt_logprobs": 1}, {}, "not available in llama.cpp"),
         ({"structured_outputs": {"regex": "("}}, {"stream": True}, "structured_outputs"),
-        ({"processors": {"absent": {}}}, {"stream": True}, "must name one of"),
+        ({"processors": {"absent": {}}}, {"stream": True}, "must name a registered processor"),
     ],
 )
 def test_what_would_go_unused_is_refused_at_the_call(plain, fields, arguments, message):
@@ -223,9 +223,9 @@ def test_a_chats_grammars_are_refused(plain):
     [
         ("", "not empty"),
         (b"a", "must be text"),
-        ([1, -1], "must be integers"),
-        (["a"], "must be integers"),
-        ([1] * 256, "no room for output"),
+        ([1, -1], "must be token ids"),
+        (["a"], "must be token ids"),
+        ([1] * 256, "must leave room for output"),
     ],
 )
 def test_a_bad_prompt_is_refused(plain, prompt, message):

@@ -108,7 +108,7 @@ def test_mlxs_seed_repeats_a_run_whose_requests_have_none(loaded):
     [
         ({"search": {"method": "beam"}}, {}, r"cannot run in mlx-lm.*\(in request 1\)"),
         ({"prompt_logprobs": 1}, {}, "not available in mlx-lm"),
-        ({"processors": {"absent": {}}}, {}, "must name one of"),
+        ({"processors": {"absent": {}}}, {}, "must name a registered processor"),
         ({}, {"sampler": make_sampler(0.5)}, "settings go in SamplingParams"),
         ({}, {"sampler": Sampler(VOCAB, eos_token_ids=EOS)}, "tokenizer=tokenizer"),
         ({}, {"sampler": Sampler(VOCAB, tokenizer=parts.tokenizer_with_end())}, r"eos_token_ids=\[256\]"),
@@ -189,7 +189,7 @@ def test_the_adapter_knows_the_part_of_the_prompt_that_is_in_a_cache(loaded):
 
 
 def test_the_adapter_refuses_what_it_cannot_follow(loaded):
-    with pytest.raises(InvalidRequest, match="stop: is left to mlx-lm"):
+    with pytest.raises(InvalidRequest, match="stop: cannot be set in a LogitsAdapter"):
         adapter_for(loaded, [1], {"stop": "a"})
     for prompt in ([], [1, VOCAB], [[1]], "text"):
         with pytest.raises(InvalidRequest, match="prompt_ids"):

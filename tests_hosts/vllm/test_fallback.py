@@ -39,7 +39,7 @@ def test_speculation_falls_back(tiny, host, log):
     [
         ({"runner": "pooling"}, "cpu", "this is a pooling model"),
         ({}, "cuda", "on a GPU it is opt-in: set LOGITSMITH_BACKEND"),
-        ({}, "cpu", "laid out in a way that it does not know"),
+        ({}, "cpu", "has a layout that logitsmith does not know"),
     ],
 )
 def test_the_reason_is_logged_once(tiny, log, options, device, reason):

@@ -69,7 +69,7 @@ def _decoded(message: Any, path: str) -> Message:
         raise refusal(path, message, "must have a role and a content, both text")
     calls, content = message.get("tool_calls") or [], message.get("content")
     if not isinstance(calls, list) or (calls and message["role"] != "assistant"):
-        raise refusal(f"{path}.tool_calls", calls, "must be a list, in a message of the assistant")
+        raise refusal(f"{path}.tool_calls", calls, "must be a list, and only the assistant may have one")
     if not isinstance(content, str) and not (calls and content is None):
         raise refusal(f"{path}.content", content, "must be text")
     decoded = {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content or ""}

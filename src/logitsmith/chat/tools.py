@@ -44,7 +44,7 @@ def tool_use(tools: Any, choice: Any, parallel: Any) -> ToolUse | None:
     if choice == "none" or (choice in (None, "auto") and not shown):
         return None
     if not shown:
-        raise refusal("tool_choice", choice, "needs at least one of tools")
+        raise refusal("tool_choice", choice, "needs at least one tool in tools")
     if choice in (None, "auto", "required"):
         return ToolUse(shown, shown, choice == "required", parallel is not False)
     if isinstance(choice, Mapping) and isinstance(subset := choice.get("allowed_tools"), Mapping):
@@ -85,13 +85,13 @@ def _tool(given: Any, path: str) -> Tool:
         raise refusal(path, given, 'must be {"type": "function", "function": {"name": ..., "parameters": ...}}')
     name, description, strict = function.get("name"), function.get("description"), function.get("strict")
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise refusal(f"{path}.function.name", name, "must be 1 to 128 letters, digits or any of _ . : -")
+        raise refusal(f"{path}.function.name", name, "must be 1 to 128 letters, digits or characters of '_.:-'")
     if not isinstance(description, str | None):
         raise refusal(f"{path}.function.description", description, "must be text")
     if not isinstance(strict, bool | None):
         raise refusal(f"{path}.function.strict", strict, "must be true or false")
     if "input_schema" in function:  # or else the tool would silently have no arguments
-        raise refusal(f"{path}.function", "input_schema", "must have its schema under parameters")
+        raise refusal(f"{path}.function.input_schema", function["input_schema"], "must be named parameters")
     return Tool(name, description or "", _parameters(function.get("parameters"), path), bool(strict))
 
 
@@ -106,7 +106,8 @@ def _parameters(schema: Any, path: str) -> dict[str, Any]:
 def _subset(subset: Mapping[str, Any], tools: list[Tool]) -> list[Tool]:
     names = subset.get("tools")
     if subset.get("mode") not in ("auto", "required") or not isinstance(names, list) or not 0 < len(names) <= MAX_TOOLS:
-        raise refusal("tool_choice.allowed_tools", subset, 'must have a mode, "auto" or "required", and some tools')
+        allowed = f'must have the mode "auto" or "required", and a list of 1 to {MAX_TOOLS} tools'
+        raise refusal("tool_choice.allowed_tools", subset, allowed)
     wanted = {_named(name, tools).name for name in names}
     return [tool for tool in tools if tool.name in wanted]
 
@@ -117,4 +118,4 @@ def _named(choice: Any, tools: list[Tool]) -> Tool:
     for tool in tools:
         if tool.name == function.get("name"):
             return tool
-    raise refusal("tool_choice", function.get("name"), "must name one of tools")
+    raise refusal("tool_choice", function.get("name"), "must name a function that is in tools")

@@ -82,9 +82,9 @@ class Turn:
         if not isinstance(self._separates, bool | None):
             raise refusal("separate_reasoning", self._separates, "must be true or false")
         if self._use and prompt.get("messages") is None:
-            raise InvalidRequest("tools: apply only to messages", "tools")
+            raise InvalidRequest("tools: can be used only with messages, not with a plain prompt", "tools")
         if (self._use or self._separates) and (output_ids := prompt.get("output_ids")) is not None:
-            raise refusal("output_ids", output_ids, "cannot go with tools or separate_reasoning")
+            raise refusal("output_ids", output_ids, "cannot be used with tools or separate_reasoning")
 
     def _needs_decoding(self, messages: Sequence[Any]) -> bool:
         """Without tools, a conversation that the template can take as it is stays as it is."""
@@ -127,7 +127,7 @@ class Turn:
         lenient = not all(tool.is_strict for tool in self._use.allowed) or bool(given and given.lenient)
         options: dict[str, Any] = {"lenient": lenient, "finish_in_budget": bool(given and given.finish_in_budget)}
         if len(grammar.encode(errors="replace")) > _MOST_GRAMMAR_BYTES:
-            raise InvalidRequest(f"tools: are too large: their grammar exceeds {_MOST_GRAMMAR_BYTES:,} bytes", "tools")
+            raise InvalidRequest(f"tools: must fit a grammar of at most {_MOST_GRAMMAR_BYTES:,} bytes", "tools")
         return StructuredOutputs.model_construct(grammar=grammar, **options)
 
     def _special_tags(self, thinking: Thinking | None) -> list[str]:
@@ -156,7 +156,7 @@ def _answer_schema(params: SamplingParams) -> Any:
         return None
     if not language.json_object and language.json_schema is None:
         raise InvalidRequest(
-            "structured_outputs: must be JSON beside tools that the model may call", "structured_outputs"
+            "structured_outputs: must be json or json_object when the model may call tools", "structured_outputs"
         )
     return {"type": "object"} if language.json_object else language.json_schema
 

@@ -14,6 +14,7 @@ from typing import Annotated
 
 import typer
 
+from logitsmith.cli._flag_errors import PlainCommand
 from logitsmith.cli._terminal import report
 
 __all__ = ["main"]
@@ -39,7 +40,7 @@ def _application() -> typer.Typer:
     app.callback()(_program)
     for module in pkgutil.iter_modules(__path__):
         if not module.name.startswith("_"):
-            app.command(module.name)(importlib.import_module(f"{__name__}.{module.name}").command)
+            app.command(module.name, cls=PlainCommand)(importlib.import_module(f"{__name__}.{module.name}").command)
     return app
 
 

@@ -15,7 +15,7 @@ def batch_body(line: RequestLine, vocabulary: Vocabulary) -> LineBody:
     cells = line.cells()
     body, method, url = cells.pop("body"), cells.pop("method", "POST"), cells.pop("url", None)
     for name, value in cells.items():
-        raise refusal(name, value, "unknown field beside body; a parameter goes inside it")
+        raise refusal(name, value, "unknown field (parameters go inside body)")
     if not isinstance(body, dict):
         raise refusal("body", body, "must be an object")
     if str(method).upper() != "POST":

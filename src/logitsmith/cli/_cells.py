@@ -27,7 +27,7 @@ def cell_value(name: str, cell: str, *, thousands_point: bool) -> Any:
     if cell.startswith(("[", "{")):
         return _json_value(name, cell)
     if (thousands_point or "," in cell) and _DECIMAL_OR_THOUSANDS.fullmatch(cell):
-        raise refusal(name, cell, "could be thousands or a decimal; write it as 1200 or 1.2")
+        raise refusal(name, cell, "must be written like 1200 or 1.2, since its separator could mean either")
     return _scalar(cell)
 
 

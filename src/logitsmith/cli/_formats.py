@@ -72,9 +72,9 @@ def _json_or_none(text: str) -> Any:
 def _check_is_plain(first: str) -> None:
     """Any line would run as a prompt, so nothing else would show that the file has another format."""
     if first.startswith("{") or _ARRAY_OPENING.match(first):
-        raise InvalidRequest("starts as JSON does; say what it is with --input-format text, jsonl or json")
+        raise InvalidRequest("looks like JSON; name its format with --input-format text, jsonl or json")
     if header_of(first, "\t"):
-        raise InvalidRequest("starts as a table does; say what it is with --input-format text, csv or tsv")
+        raise InvalidRequest("looks like a table; name its format with --input-format text, csv or tsv")
 
 
 def _json_line(line: str) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from collections import Counter
 from typing import Any
 
 from logitsmith.params import InvalidRequest
-from logitsmith.params.errors import refusal
+from logitsmith.params.errors import brief_json
+from logitsmith.params.types import json_fault
 
 
 def parse_option(text: str, flag: str) -> dict[str, Any]:
@@ -21,21 +22,19 @@ def parse_json(text: str) -> Any:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except InvalidRequest:
         raise
-    except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}" if "\n" in text else f"column {error.colno}"
-        raise InvalidRequest(f"not valid JSON: {error.msg.removesuffix(' at')} at {place}") from None
-    except (ValueError, RecursionError):
-        raise InvalidRequest("not valid JSON: nested too deeply, or a number is too long") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"must be JSON ({json_fault(error)})") from None
 
 
 def as_object(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise refusal("JSON", value, "must be an object")
+        raise InvalidRequest(f"must be a JSON object, got {brief_json(value)}")
     return value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
-        raise refusal("JSON", Counter(name for name, _ in pairs).most_common(1)[0][0], "must not repeat a key")
+        repeated = Counter(name for name, _ in pairs).most_common(1)[0][0]
+        raise InvalidRequest(f"must not repeat the key {brief_json(repeated)}")
     return fields

@@ -101,7 +101,7 @@ def _as_chat(fields: dict[str, Any], system: str | None) -> dict[str, Any]:
     if prompt is None or fields.get("messages") is not None:
         return fields
     if not isinstance(prompt, str) or not prompt:
-        raise refusal("prompt", prompt, "must be text, and not empty, to be sent as a message")
+        raise refusal("prompt", prompt, "must be text that is not empty, since --chat sends it as a message")
     return {name: value for name, value in fields.items() if name != "prompt"} | conversation(prompt, system)
 
 

@@ -102,9 +102,9 @@ def command(
     chat = chat or system is not None
     _check_mode(prompt, source, output)
     if source is None and (input_format or keep):
-        raise ValueError("--input-format and --keep go with --input")
+        raise ValueError("--input-format and --keep need --input")
     if explain and (as_json or source is not None):
-        raise ValueError("--explain goes with --prompt, and not with --json or --input")
+        raise ValueError("--explain needs --prompt, and cannot be used with --json or --input")
     if explain and checked.search:
         raise ValueError("--explain shows single draws, and cannot explain a search; --stats describes its outputs")
     _check_files(input=source, output=output, telemetry_file=telemetry_file)
@@ -139,7 +139,7 @@ def _check_mode(prompts: list[str] | None, source: Path | None, output: Path | N
     if prompts and not all(prompts):
         raise InvalidRequest("prompt: must not be empty", "prompt")
     if prompts and output:
-        raise ValueError("--output goes with --input; to keep the results of --prompt, redirect --json to a file")
+        raise ValueError("--output needs --input; to keep the results of --prompt, redirect --json to a file")
 
 
 def _check_files(**paths: Path | None) -> None:

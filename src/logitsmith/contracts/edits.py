@@ -159,6 +159,6 @@ def _floats(values: Any, count: int) -> "array[float]":
     if given.ndim and given.size != count:
         raise ValueError(f"got {count} token ids but {given.size} biases")
     if not (given < np.inf).all():
-        raise ValueError("a bias is NaN or plus infinity")
+        raise ValueError("a bias must not be NaN or plus infinity")
     bounded = np.where(given == -np.inf, given, given.clip(-_LARGEST, _LARGEST)).astype(np.float32)
     return array("f", bounded.tobytes()) * (1 if given.ndim else count)

@@ -12,6 +12,7 @@ from logitsmith.contracts.drawn_token import DrawnToken
 from logitsmith.contracts.edits import Edits
 from logitsmith.contracts.history import History
 from logitsmith.contracts.vocabulary import Vocabulary
+from logitsmith.params.errors import without_values
 
 if TYPE_CHECKING:
     import torch
@@ -155,6 +156,6 @@ def _checked(processor: type[Processor], settings: dict[str, Any]) -> pydantic.B
     try:
         return processor.Settings.model_validate(settings, extra="forbid", by_name=True)
     except pydantic.ValidationError as error:
-        problems = [f"{'.'.join(map(str, each['loc'])) or 'all'}: {each['msg']}" for each in error.errors()]
+        problems = without_values(error, processor.Settings)
     # Raised out here and without the values, which may be secret: pydantic's own error quotes them.
-    raise ValueError(f"bad settings for the processor {processor.__name__} ({'; '.join(problems)})")
+    raise ValueError(f"bad settings for the processor {processor.__name__} ({problems})")

@@ -25,7 +25,7 @@ def usable_device(device: str | torch.device) -> torch.device:
 def make_backend(name: str | None, device: torch.device) -> Backend:
     name = name or ("cpu" if device.type == "cpu" else "portable")
     if name not in _BACKENDS:
-        raise ValueError(f"backend must be one of {list(_BACKENDS)}, got {name!r}")
+        raise ValueError(f"backend must be one of {', '.join(_BACKENDS)}, got {name!r}")
     if name == "cpu" and device.type != "cpu":
         raise ValueError(f"the 'cpu' back end cannot run on {device}")
     if name == "triton":

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, GetCoreSchemaHandler, WrapValidator
+from pydantic_core import PydanticKnownError
 
 from logitsmith.params.errors import MOST_FAULTS, UnknownField
 from logitsmith.params.turns import give_way, slices
@@ -35,7 +36,8 @@ class Items:
 
     def _counted(self, value: Any) -> Any:
         if isinstance(value, Sized) and not isinstance(value, str) and len(value) > self.most:
-            raise ValueError(f"must have at most {self.most:,} items, not {len(value):,}")
+            lengths = {"field_type": "List", "max_length": self.most, "actual_length": len(value)}
+            raise PydanticKnownError("too_long", lengths)
         give_way()
         return value
 

@@ -33,19 +33,19 @@ class Control(pydantic.BaseModel):
 class StepSettings(Control):
     """Temperature and truncation parameters that replace a request's own. One that is not given stays as it was."""
 
-    temperature: NonNegative | None = None
-    dynatemp_range: NonNegative | None = None
-    dynatemp_exponent: NonNegative | None = None
-    temperature_last: bool | None = None
-    top_n_sigma: NonNegative | None = None
-    min_p: Fraction | None = None
-    top_k: TopK | None = None
-    top_p: Fraction | None = None
-    typical_p: Mass | None = None
-    epsilon_cutoff: Cutoff | None = None
-    eta_cutoff: Cutoff | None = None
-    xtc_probability: Fraction | None = None
-    xtc_threshold: Fraction | None = None
+    temperature: NonNegative | None = Field(None, description="Switch to this temperature. 0 is greedy decoding.")
+    dynatemp_range: NonNegative | None = Field(None, description="Switch to this range of dynamic temperature.")
+    dynatemp_exponent: NonNegative | None = Field(None, description="Switch to this dynamic temperature exponent.")
+    temperature_last: bool | None = Field(None, description="Switch whether temperature follows truncation.")
+    top_n_sigma: NonNegative | None = Field(None, description="Switch to this top-n-sigma truncation. 0 is off.")
+    min_p: Fraction | None = Field(None, description="Switch to this min-p truncation. 0 is off.")
+    top_k: TopK | None = Field(None, description="Switch to this top-k truncation. 0 and -1 are off.")
+    top_p: Fraction | None = Field(None, description="Switch to this top-p (nucleus) truncation. 1 is off.")
+    typical_p: Mass | None = Field(None, description="Switch to this typical-p truncation. 1 is off.")
+    epsilon_cutoff: Cutoff | None = Field(None, description="Switch to this floor on a token's probability. 0 is off.")
+    eta_cutoff: Cutoff | None = Field(None, description="Switch to this entropy-dependent floor. 0 is off.")
+    xtc_probability: Fraction | None = Field(None, description="Switch to this chance of excluding top choices (XTC).")
+    xtc_threshold: Fraction | None = Field(None, description="Switch to this least probability of an XTC top choice.")
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -82,28 +82,32 @@ def step_settings(given: dict[str, Any]) -> dict[str, Any]:
 class ConfidenceWindow(Control):
     """A token's confidence is minus the mean of the `top` largest raw logprobs at its position."""
 
-    threshold: NonNegative = Field(description="Stop when the mean confidence over a full window is under this.")
+    threshold: NonNegative = Field(description="Stop when the mean confidence over a full window falls below this.")
     window: Annotated[int, Field(ge=1, le=limits.MAX_CONFIDENCE_WINDOW), NUMERIC] = Field(
-        2048, description="How many of the latest tokens the mean is over."
+        2048, description="The number of recent tokens whose confidence is averaged."
     )
     top: Annotated[int, Field(ge=1, le=limits.MAX_LOGPROBS), NUMERIC] = Field(
-        CONFIDENCE_TOP, description="How many logprobs make one token's confidence."
+        CONFIDENCE_TOP, description="The number of top logprobs that make up one token's confidence."
     )
 
 
 class LoopPattern(Control):
     """A loop is `min_count` copies of one block of tokens. The fields and their defaults are vLLM's."""
 
-    max_pattern_size: _PatternSize = Field(0, description="The longest block to look for; 0 is off.")
-    min_pattern_size: _PatternSize = Field(0, description="The shortest block to look for; 0 is 1.")
-    min_count: Count = Field(0, description="How many copies make a loop; at least 2.")
+    max_pattern_size: _PatternSize = Field(
+        0, description="The longest repeating block to look for, in tokens. 0 turns loop detection off."
+    )
+    min_pattern_size: _PatternSize = Field(
+        0, description="The shortest repeating block to look for, in tokens. 0 means 1."
+    )
+    min_count: Count = Field(0, description="The number of consecutive copies of a block that make a loop, at least 2.")
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.min_pattern_size > self.max_pattern_size:
-            raise ValueError("min_pattern_size must be at most max_pattern_size")
+            raise ValueError("must have a min_pattern_size of at most its max_pattern_size")
         if self.max_pattern_size and self.min_count < 2:
-            raise ValueError("min_count must be at least 2")
+            raise ValueError("must have a min_count of at least 2")
         if self.max_pattern_size * self.min_count > limits.MAX_LOOP_LENGTH:
-            raise ValueError(f"max_pattern_size times min_count must be at most {limits.MAX_LOOP_LENGTH:,}")
+            raise ValueError(f"must keep max_pattern_size times min_count within {limits.MAX_LOOP_LENGTH:,}")
         return self

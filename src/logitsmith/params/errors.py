@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import reprlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,11 +11,9 @@ from typing import Any
 
 import pydantic
 
-_BRIEF = reprlib.Repr()
-_BRIEF.maxstring = _BRIEF.maxother = 60
-_BRIEF.maxlevel = 2
+from logitsmith.params.complaints import NO_VALUE, Complaint, complaints_of
+
 _LONGEST = 1000  # characters of an exception's text, which may quote a request
-_MANY_ERRORS = 1000
 _LONGEST_NAME = 60  # characters of a key that is shown whole, or compared with the known names
 _LONGEST_LIST = 3000  # characters of the faults that one refusal lists
 MOST_FAULTS = 20  # that one refusal lists
@@ -49,12 +48,45 @@ class UnknownField:
         return brief(self.value)
 
 
+class _Brief(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = 60
+        self.maxlevel = 2
+
+    def repr(self, x: Any) -> str:
+        try:
+            return super().repr(x)
+        except ValueError:  # an integer with more digits than Python will print
+            return "a very large number"
+
+
+class _BriefJson(_Brief):
+    """Undoes what reading a request did to a value: its sender wrote no tuple, model or `None`."""
+
+    def repr1(self, x: Any, level: int) -> str:
+        if isinstance(x, UnknownField):
+            return self.repr1(x.value, level)
+        if x is None or isinstance(x, bool | float):
+            return json.dumps(x)
+        if isinstance(x, pydantic.BaseModel):
+            fields = type(x).model_fields.items()
+            x = {field.alias or name: getattr(x, name) for name, field in fields if name in x.model_fields_set}
+        if isinstance(x, dict):
+            return self.repr_dict(x, level)
+        if isinstance(x, list | tuple):
+            return self.repr_list(list(x[: self.maxlist + 1]), level)
+        return super().repr1(x, level)
+
+
 def brief(value: Any) -> str:
     """Show a caller's value in a message: short, and with control characters escaped."""
-    try:
-        return _BRIEF.repr(value)
-    except ValueError:  # an integer with more digits than Python will print
-        return "a very large number"
+    return _Brief().repr(value)
+
+
+def brief_json(value: Any) -> str:
+    """As `brief`, for a value that may have come as JSON."""
+    return _BriefJson().repr(value)
 
 
 def escaped(text: str) -> str:
@@ -72,13 +104,19 @@ def one_line(error: BaseException) -> str:
         text = str(error)
     except Exception:
         text = "(its text cannot be shown)"
+    return _bounded(text)
+
+
+def _bounded(text: str) -> str:
     shown = " ".join(line.strip() for line in text[:_LONGEST].split("\n"))
     return escaped(shown) + ("..." if len(text) > _LONGEST else "")
 
 
 def refusal(field: str, value: Any, allowed: str) -> InvalidRequest:
     """For example `refusal("top_p", 2, "must be at most 1")`."""
-    return InvalidRequest(f"{field}: {allowed}, got {brief(value)}", field.split(".")[0].split("[")[0] or None)
+    has_value = value is not NO_VALUE and not re.search(r"\bgot ", allowed)  # a plug-in's message may give the value
+    got = f", got {brief_json(value)}" if has_value else ""
+    return InvalidRequest(f"{field}: {allowed}{got}", field.split(".")[0].split("[")[0] or None)
 
 
 def faults_of(error: InvalidRequest) -> Sequence[InvalidRequest]:
@@ -110,47 +148,39 @@ def combined(faults: Sequence[InvalidRequest]) -> InvalidRequest:
     return whole
 
 
-def from_validation_error(error: pydantic.ValidationError, prefix: str = "") -> InvalidRequest:
-    """Restate pydantic's complaints as one refusal."""
+def from_validation_error(
+    error: pydantic.ValidationError, prefix: str = "", model: type[pydantic.BaseModel] | None = None
+) -> InvalidRequest:
+    """Restate pydantic's complaints as one refusal. Give the `model` if it is a plug-in's, which may hold unions."""
     faults: list[InvalidRequest] = []
-    for complaint in _distinct(_complaints(error)):
+    for complaint in complaints_of(error, model):
         faults += faults_of(_restated(complaint, prefix))
         if len(faults) > MOST_FAULTS:
             break
     return combined(faults)
 
 
-def _complaints(error: pydantic.ValidationError) -> Iterator[Any]:
-    if error.error_count() < _MANY_ERRORS:
-        yield from error.errors(include_url=False)
-        return
-    # A plug-in's Config can give half a million. `errors` would make dicts of them all, five times slower than `json`.
-    text, end = error.json(include_url=False), 0
-    for _ in range(_MANY_ERRORS):
-        complaint, end = json.JSONDecoder().raw_decode(text, end + 1)  # past the bracket or the comma
-        yield complaint
+def without_values(error: pydantic.ValidationError, model: type[pydantic.BaseModel]) -> str:
+    """pydantic's complaints about values that may be secret, and so are not shown."""
+    rules = (_field_and_rule(complaint, "") for complaint in complaints_of(error, model))
+    return "; ".join(f"{field}: {allowed}" if field else allowed for field, allowed in rules)
 
 
-def _distinct(complaints: Iterator[Any]) -> Iterator[Any]:
-    """Without those that follow from an earlier one: a list is also too short, once its bad item is left out."""
-    places: set[tuple[int | str, ...]] = set()
-    for complaint in complaints:
-        place = tuple(complaint["loc"])
-        if place not in places:
-            yield complaint
-        places.update(place[:length] for length in range(len(place) + 1))
+def _restated(complaint: Complaint, prefix: str) -> InvalidRequest:
+    if isinstance(complaint.cause, InvalidRequest):
+        return complaint.cause
+    field, allowed = _field_and_rule(complaint, prefix)
+    return refusal(field or "parameters", complaint.value, allowed)
 
 
-def _restated(complaint: Any, prefix: str) -> InvalidRequest:
-    cause, value = complaint.get("ctx", {}).get("error"), complaint["input"]
-    if isinstance(cause, InvalidRequest):
-        return cause
-    field = (prefix + "".join(_path_step(part) for part in complaint["loc"])).lstrip(".") or "parameters"
-    if complaint["type"] == "extra_forbidden":
-        nearest = _nearest(complaint["loc"][-1], value.known) if isinstance(value, UnknownField) else None
-        return refusal(field, value, f"unknown field (did you mean {nearest}?)" if nearest else "unknown field")
-    allowed = str(cause or complaint["msg"].replace("Input should", "must").replace(" after validation", ""))
-    return refusal(field, value, allowed[:1].lower() + allowed[1:].replace("valid tuple", "list"))
+def _field_and_rule(complaint: Complaint, prefix: str) -> tuple[str, str]:
+    path, allowed = complaint.path, complaint.allowed
+    if isinstance(complaint.value, UnknownField) and complaint.type == "extra_forbidden":
+        if nearest := _nearest(path[-1], complaint.value.known):
+            allowed += f" (did you mean {nearest}?)"
+    elif complaint.is_about_key:
+        path, allowed = path[:-2], f"each key {allowed}" if allowed.startswith("must ") else allowed
+    return (prefix + "".join(map(_path_step, path))).lstrip("."), _bounded(allowed)
 
 
 def _nearest(key: str, known: Collection[str]) -> str | None:
@@ -159,7 +189,5 @@ def _nearest(key: str, known: Collection[str]) -> str | None:
 
 
 def _path_step(part: int | str) -> str:
-    if part == "[key]":
-        return ""
     plain = isinstance(part, str) and part.isidentifier() and len(part) <= _LONGEST_NAME
     return f".{part}" if plain else f"[{brief(part)}]"

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from logitsmith.params.sampling import SamplingParams
 
 STOP_REASON = "budget"
-CUTS_SHORT = "could cut the value short, so it cannot be used with finish_in_budget"
+CUTS_SHORT = "cannot be used with finish_in_budget, since it could cut the output short"
 _MASKS = ("allowed_token_ids", "bad_words", "bad_words_ids", "banned_phrases", "no_repeat_ngram_size")
 
 
@@ -30,8 +30,8 @@ def check_finishing(params: "SamplingParams") -> None:
             raise refusal(name, value, CUTS_SHORT)
     for name in _MASKS:
         if value := getattr(params, name):
-            raise refusal(name, value, "could bar the value's end, so it cannot be used with finish_in_budget")
+            raise refusal(name, value, "cannot be used with finish_in_budget, since it could ban the closing tokens")
     if params.search and not isinstance(params.search, BestOf):
-        raise refusal("search", params.search.method, "must be best_of with finish_in_budget, which changes the draws")
+        raise refusal("search", params.search.method, "must use the method best_of when finish_in_budget is on")
     if params.max_tokens == 0:
         raise refusal("max_tokens", 0, "must be at least 1 with finish_in_budget")

@@ -101,7 +101,7 @@ def _separator_depths(body: bytes) -> bytearray:
         if containers > limits.MAX_BODY_CONTAINERS:
             raise InvalidRequest(f"the body must hold at most {limits.MAX_BODY_CONTAINERS:,} lists and objects")
         if depths.max() > _MAX_DEPTH:
-            raise ValueError("recursion limit exceeded")
+            raise ValueError("it is nested too deeply")
         if depths.min() < 0:
             raise ValueError(f"the bracket at byte {start + int(np.argmax(depths < 0)):,} closes nothing")
         marks += (np.where(codes == ord(","), depths, 0) + (codes == ord(":")) * _COLON).astype(np.uint8).tobytes()

@@ -9,7 +9,7 @@ from pydantic import Field
 from logitsmith.params import limits
 from logitsmith.params.bulk import Items, field_keys, limit_unknown_keys
 from logitsmith.params.controls import ConfidenceWindow, LoopPattern, StepSettings
-from logitsmith.params.errors import brief, from_validation_error, refusal
+from logitsmith.params.errors import brief_json, from_validation_error, refusal
 from logitsmith.params.finishing import check_finishing, finishes_in_budget
 from logitsmith.params.prediction import Prediction
 from logitsmith.params.search import Beam, BestOf, Mh, SearchMethod, Smc
@@ -54,161 +54,207 @@ class SamplingParams(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     n: Annotated[int, Field(ge=1, le=limits.MAX_CHOICES), NUMERIC] = _parameter(
-        1, "engine", "Number of independent completions of the prompt."
+        1, "engine", "The number of independent completions (choices) of the prompt."
     )
-    max_tokens: Count | None = _parameter(None, "engine", "Most tokens to generate; by default, up to the context.")
+    max_tokens: Count | None = _parameter(
+        None, "engine", "The maximum length of the output, in tokens. By default the output may fill the context."
+    )
     stop: Annotated[tuple[Phrase, ...], Items(most=limits.MAX_STOP_STRINGS)] = _parameter(
-        (), "engine", "End the output at the first of these strings."
+        (), "engine", "End the output at the first of these stop strings."
     )
-    stop_token_ids: TokenIds = _parameter((), "engine", "End the output at any of these tokens.")
-    ignore_eos: bool = _parameter(False, "engine", "Go on past EOS, as benchmarks of a fixed length do.")
-    skip_special_tokens: bool = _parameter(True, "engine", "Leave special tokens out of the text.")
+    stop_token_ids: TokenIds = _parameter((), "engine", "End the output at any of these token ids.")
+    ignore_eos: bool = _parameter(False, "engine", "Keep generating after the end-of-sequence (EOS) token.")
+    skip_special_tokens: bool = _parameter(True, "engine", "Leave special tokens out of the output text.")
     include_stop_str_in_output: bool = _parameter(False, "engine", "Keep the stop string or token in the text.")
     strip_prefix_space: bool = _parameter(
-        False, "engine", "The output starts a text, so SentencePiece's first space is not part of it; on for chats."
+        False,
+        "engine",
+        "Remove the leading space that SentencePiece puts before a text. Chats turn this on themselves.",
     )
     prediction: Prediction | None = _parameter(
-        None, "engine", "What the output is likely to be. It comes sooner where that is right, and is never changed."
+        None, "engine", "A predicted output, for speculative decoding. A good guess gives the same output sooner."
     )
     search: SearchMethod | None = _parameter(
-        None, "engine", "Search for the `n` outputs: `method` is `best_of`, `beam`, `smc` or `mh`."
+        None,
+        "engine",
+        "Find the outputs by best-of-n, beam search or power sampling (`best_of`, `beam`, `smc` or `mh`).",
     )
 
-    allowed_token_ids: AllowList | None = _parameter(None, "masks", "Allow only these tokens, as for class labels.")
+    allowed_token_ids: AllowList | None = _parameter(None, "masks", "Allow only these token ids, and ban all others.")
     bad_words: Annotated[tuple[Phrase, ...], Items(most=limits.MAX_BAD_WORDS), STRINGS_IN_JSON] = _parameter(
-        (), "masks", "Forbid these words as the tokenizer spells them, bare and after a space."
+        (), "masks", "Ban these words as the tokenizer spells them, with and without a leading space."
     )
     bad_words_ids: Annotated[tuple[TokenPhrase, ...], Items(most=limits.MAX_BAD_WORDS), IDS_IN_JSON] = _parameter(
-        (), "masks", "Forbid these token sequences."
+        (), "masks", "Ban these sequences of token ids."
     )
     banned_phrases: Annotated[tuple[Phrase, ...], Items(most=limits.MAX_BANNED_PHRASES), STRINGS_IN_JSON] = _parameter(
-        (), "masks", "Forbid these strings in the text, however they are tokenised."
+        (), "masks", "Ban these strings from the output text, however they are tokenised."
     )
     banned_phrases_ignore_case: bool = _parameter(False, "masks", "Match `banned_phrases` in any letter case.")
-    no_repeat_ngram_size: Count = _parameter(0, "masks", "Forbid any n-gram of this size from occurring twice.")
+    no_repeat_ngram_size: Count = _parameter(0, "masks", "Ban any repeat of an n-gram of this many tokens. 0 is off.")
     no_repeat_ngram_window: Count | None = _parameter(
-        None, "masks", "Look for earlier n-grams in only this many recent tokens."
+        None, "masks", "Look for repeated n-grams in only this many recent tokens."
     )
     no_repeat_ngram_exempt_ids: TokenIds = _parameter(
-        (), "masks", "Tokens that the n-gram rule never forbids, such as table markup."
+        (), "masks", "Exempt these token ids from `no_repeat_ngram_size`."
     )
-    min_tokens: Count = _parameter(0, "masks", "Hold back EOS and stop conditions until the output is this long.")
+    min_tokens: Count = _parameter(
+        0, "masks", "The minimum length of the output, in tokens. EOS and stop strings cannot end it sooner."
+    )
     structured_outputs: StructuredOutputs | None = _parameter(
-        None, "masks", "Constrain the output to one of `json`, `json_object`, `regex`, `choice` or `grammar`."
+        None,
+        "masks",
+        "Constrain the output's format to a JSON schema, any JSON object, a regex, a choice or a grammar.",
     )
 
-    logit_bias: Biases | None = _parameter(None, "bias", "Add to these tokens' logits; values are clamped to ±100.")
+    logit_bias: Biases | None = _parameter(
+        None, "bias", "Add a bias to these tokens' logits, to boost or nearly ban them. Each is clamped to ±100."
+    )
 
     repetition_penalty: Annotated[float, Field(gt=0), NUMERIC] = _parameter(
-        1.0, "penalties", "Above 1, discourage every token seen in the prompt or output."
+        1.0, "penalties", "Penalise every token that is already in the prompt or output. 1 is off."
     )
-    frequency_penalty: Penalty = _parameter(0.0, "penalties", "Subtract this for each use of a token in the output.")
-    presence_penalty: Penalty = _parameter(0.0, "penalties", "Subtract this once from tokens used in the output.")
+    frequency_penalty: Penalty = _parameter(
+        0.0, "penalties", "Subtract this from a token's logit for each time that the output has used the token."
+    )
+    presence_penalty: Penalty = _parameter(
+        0.0, "penalties", "Subtract this once from the logit of each token that the output has used."
+    )
     penalty_last_n: Annotated[int, Field(ge=-1, le=limits.MAX_COUNT), NUMERIC] = _parameter(
-        -1, "penalties", "Limit the three penalties to this many recent tokens; -1 is all of them."
+        -1, "penalties", "The repetition, frequency and presence penalties see this many recent tokens. -1 is all."
     )
-    penalty_exempt_ids: TokenIds = _parameter((), "penalties", "Tokens that the three penalties spare, such as EOS.")
+    penalty_exempt_ids: TokenIds = _parameter(
+        (), "penalties", "Exempt these token ids from the repetition, frequency and presence penalties."
+    )
     dry_multiplier: NonNegative = _parameter(
-        0.0, "penalties", "Above 0, penalise tokens that extend a verbatim repeat (DRY); 0.8 is usual."
+        0.0, "penalties", "The strength of DRY, a penalty on tokens that extend a verbatim repeat. 0 is off."
     )
     dry_base: Annotated[float, Field(ge=1), NUMERIC] = _parameter(
-        1.75, "penalties", "How fast the DRY penalty grows with the repeat's length."
+        1.75, "penalties", "The DRY penalty grows by this factor with each further token of a repeat."
     )
     dry_allowed_length: Annotated[int, Field(ge=1, le=limits.MAX_COUNT), NUMERIC] = _parameter(
-        2, "penalties", "The shortest repeat that DRY penalises extending."
+        2, "penalties", "DRY penalises extending a repeat once the repeat has this many tokens."
     )
     dry_penalty_last_n: Annotated[int, Field(ge=-1, le=limits.MAX_COUNT), NUMERIC] = _parameter(
-        -1, "penalties", "Look for repeats in this many recent tokens; -1 is all of them."
+        -1, "penalties", "DRY looks for repeats in this many recent tokens. -1 is all, and 0 turns DRY off."
     )
     dry_sequence_breakers: Breakers | None = _parameter(
-        None, "penalties", 'Strings that a repeat cannot span; by default newline, `:`, `"` and `*`.'
+        None, "penalties", 'A DRY repeat cannot span these strings. The default is newline, `:`, `"` and `*`.'
     )
 
     thinking_token_budget: Count | None = _parameter(
-        None, "processors", "Force thinking to end once all its blocks together hold this many tokens."
+        None,
+        "processors",
+        "The maximum length of a reasoning model's thinking, in tokens, over all its thinking blocks.",
     )
     thinking_start: TextOrTokens | None = _parameter(
-        None, "processors", "The marker that opens a thinking block, as text or token ids; by default `<think>`."
+        None, "processors", "The marker that opens a thinking block. The default is `<think>`."
     )
     thinking_end: EndMarkers | None = _parameter(
-        None, "processors", "Markers that end a block, of which the first is forced; by default `</think>`."
+        None,
+        "processors",
+        "The markers that end a thinking block; the budget forces the first. The default is `</think>`.",
     )
     thinking_closing_phrase: TextOrTokens | None = _parameter(
-        None, "processors", "Forced before the end marker when the budget runs out."
+        None, "processors", "Force this phrase before the end marker when the thinking budget runs out."
     )
     structured_outputs_after_thinking: bool = _parameter(
-        False, "processors", "Let the model think freely, and start `structured_outputs` when it stops."
+        False, "processors", "Apply `structured_outputs` only to the answer that follows thinking."
     )
     after_thinking: StepSettings | None = _parameter(
-        None, "processors", "Temperature and truncation parameters that replace the request's own once thinking ends."
+        None, "processors", "Switch to these temperature and truncation parameters once thinking ends."
     )
     processors: CustomArguments | None = _parameter(
-        None, "processors", "Turn registered processors on: `{name: config}`."
+        None, "processors", "Turn on custom logits processors (plug-ins), as `{name: config}`."
     )
     extra_args: CustomArguments | None = _parameter(
-        None, "processors", "Custom arguments in the form that passes through host engines."
+        None, "processors", "Custom arguments for processors and telemetry, which host engines such as vLLM pass on."
     )
 
-    temperature: NonNegative = _parameter(1.0, "temperature", "Divide the logits by this; 0 is greedy.")
-    dynatemp_range: NonNegative = _parameter(
-        0.0, "temperature", "Move the temperature this far either way: down when the model is sure, up when not."
+    temperature: NonNegative = _parameter(
+        1.0, "temperature", "Divide the logits by this. Higher is more random, and 0 is greedy decoding."
     )
-    dynatemp_exponent: NonNegative = _parameter(1.0, "temperature", "Above 1, keep a dynamic temperature low longer.")
+    dynatemp_range: NonNegative = _parameter(
+        0.0,
+        "temperature",
+        "Let the temperature move this far either way, rising with the entropy (dynamic temperature).",
+    )
+    dynatemp_exponent: NonNegative = _parameter(
+        1.0, "temperature", "Above 1, a dynamic temperature stays low until the entropy is high."
+    )
     temperature_last: bool = _parameter(
-        False, "temperature", "Truncate first, so that a high temperature cannot revive poor tokens."
+        False, "temperature", "Apply the temperature after truncation, so that it cannot revive poor tokens."
     )
 
     top_n_sigma: NonNegative = _parameter(
-        0.0, "truncation", "Keep logits within this many standard deviations of the largest, at any temperature."
+        0.0,
+        "truncation",
+        "Keep the tokens whose logit is within this many standard deviations of the largest. 0 is off.",
     )
-    min_p: Fraction = _parameter(0.0, "truncation", "Keep tokens with at least this share of the top probability.")
-    top_k: TopK = _parameter(0, "truncation", "Keep this many of the likeliest tokens; 0 and -1 keep all.")
+    min_p: Fraction = _parameter(0.0, "truncation", "Keep the tokens with at least this share of the top probability.")
+    top_k: TopK = _parameter(0, "truncation", "Keep this many of the likeliest tokens. 0 and -1 keep all.")
     top_p: Fraction = _parameter(
-        1.0, "truncation", "Keep the fewest likeliest tokens whose mass reaches this; 0 keeps one."
+        1.0, "truncation", "Keep the fewest likeliest tokens whose probabilities sum to this (nucleus sampling)."
     )
-    typical_p: Mass = _parameter(1.0, "truncation", "Keep this mass of tokens whose surprise is nearest the entropy.")
-    epsilon_cutoff: Cutoff = _parameter(0.0, "truncation", "Drop tokens less likely than this; 0.0003 is usual.")
-    eta_cutoff: Cutoff = _parameter(0.0, "truncation", "As `epsilon_cutoff`, but gentler when the entropy is high.")
+    typical_p: Mass = _parameter(
+        1.0,
+        "truncation",
+        "Keep the tokens whose surprise is nearest the entropy, until their probabilities sum to this.",
+    )
+    epsilon_cutoff: Cutoff = _parameter(0.0, "truncation", "Drop the tokens whose probability is below this.")
+    eta_cutoff: Cutoff = _parameter(
+        0.0,
+        "truncation",
+        "Drop the tokens whose probability is below this floor, which falls when the entropy is high.",
+    )
     xtc_probability: Fraction = _parameter(
-        0.0, "truncation", "How often to exclude the top choices (XTC), for less predictable prose."
+        0.0, "truncation", "The chance that a step excludes its top choices (XTC), for more creative text."
     )
-    xtc_threshold: Fraction = _parameter(0.1, "truncation", "The probability from which a token is a top choice.")
+    xtc_threshold: Fraction = _parameter(
+        0.1, "truncation", "XTC counts a token as a top choice if its probability is at least this."
+    )
 
     mirostat: Annotated[Literal[0, 2], NUMERIC] = _parameter(
-        0, "feedback", "2 turns on mirostat 2, which truncates so as to hold the output's surprise steady."
+        0, "feedback", "Set 2 for mirostat 2, which truncates so as to hold the output's surprise (perplexity) steady."
     )
     mirostat_tau: Annotated[float, Field(ge=0, le=1000), NUMERIC] = _parameter(
-        5.0, "feedback", "The surprise that mirostat aims for, in bits a token."
+        5.0, "feedback", "The surprise that mirostat aims for, in bits per token."
     )
     mirostat_eta: Annotated[float, Field(ge=0, le=1000), NUMERIC] = _parameter(
-        0.1, "feedback", "How fast mirostat corrects itself."
+        0.1, "feedback", "The learning rate of mirostat: how fast it corrects itself."
     )
     adaptive_target: Annotated[float, Field(le=1), NUMERIC] = _parameter(
-        -1.0, "feedback", "From 0, favour the tokens whose probability is near this (adaptive-p); negative is off."
+        -1.0, "feedback", "Favour the tokens whose probability is near this (adaptive-p). A negative value is off."
     )
-    adaptive_decay: Fraction = _parameter(0.9, "feedback", "How long adaptive-p remembers the tokens it has drawn.")
+    adaptive_decay: Fraction = _parameter(
+        0.9, "feedback", "The decay of adaptive-p's moving average. A higher value remembers drawn tokens for longer."
+    )
     confidence_stop: ConfidenceWindow | None = _parameter(
-        None, "feedback", "Stop when the model has been unsure for a while: `threshold`, `window` and `top`."
+        None, "feedback", "Stop early when the model's confidence has been low over a window of tokens (DeepConf)."
     )
     repetition_detection: LoopPattern | None = _parameter(
         None,
         "feedback",
-        "Stop a loop, or end the thinking it is in: `max_pattern_size`, `min_pattern_size`, `min_count`.",
+        "Stop an output that repeats in a loop. Inside thinking, end only the thinking.",
     )
 
     seed: Annotated[int, Field(ge=-(2**63), le=2**63 - 1), NUMERIC] | None = _parameter(
-        None, "draw", "Make the draws repeatable; -1 means no seed."
+        None, "draw", "The random seed, which makes the output reproducible. -1 means no seed."
     )
 
     logprobs: Logprobs | None = _parameter(
-        None, "observe", "Report each token's logprob and rank, and this many of the likeliest tokens."
+        None, "observe", "Report each token's log probability and rank, and this many of the likeliest tokens."
     )
     logprobs_mode: Literal["raw", "temperature", "processed"] = _parameter(
-        "raw", "observe", "The distribution that `logprobs` describes."
+        "raw",
+        "observe",
+        "Whether `logprobs` describes the raw logits, those after temperature, or the final distribution.",
     )
-    prompt_logprobs: Logprobs | None = _parameter(None, "observe", "As raw `logprobs`, for the prompt's tokens.")
-    stats: bool = _parameter(False, "observe", "Report each token's logit, entropy and log-normalisers.")
-    return_sampling_mask: bool = _parameter(False, "observe", "Report the ids that each token could have been.")
+    prompt_logprobs: Logprobs | None = _parameter(
+        None, "observe", "Report each prompt token's log probability and rank, and this many of the likeliest tokens."
+    )
+    stats: bool = _parameter(False, "observe", "Report each token's entropy (uncertainty), logit and normalisers.")
+    return_sampling_mask: bool = _parameter(False, "observe", "Report the token ids that each step could draw.")
 
     def __init__(self, /, **fields: Any) -> None:
         known = field_keys(type(self))
@@ -220,7 +266,8 @@ class SamplingParams(pydantic.BaseModel):
         for name in nested.keys() & outer.keys() & field_keys(SamplingParams):
             # Compared once validated, since one value has several spellings, such as "a" and ["a"] for `stop`.
             if getattr(SamplingParams(**{name: outer[name]}), name) not in (_default(name), getattr(self, name)):
-                raise refusal(name, nested[name], f"is {brief(outer[name])} but extra_args.{NESTED_KEY} must agree")
+                allowed = f"must have the same value in extra_args.{NESTED_KEY} as outside ({brief_json(outer[name])})"
+                raise refusal(name, nested[name], allowed)
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -283,11 +330,11 @@ def _check_search(params: SamplingParams) -> None:
     search = params.search
     if isinstance(search, BestOf | Beam) and params.n > search.sequences:
         raise refusal("n", params.n, f"must be at most the {search.sequences} sequences of the search")
-    if (params.max_tokens or 0) * sequence_count(params) > limits.MAX_SEARCH_TOKENS:
-        allowed = f"times the search's sequences must be at most {limits.MAX_SEARCH_TOKENS:,}"
+    if (params.max_tokens or 0) * (count := sequence_count(params)) > limits.MAX_SEARCH_TOKENS:
+        allowed = f"must be at most {limits.MAX_SEARCH_TOKENS // count:,} in a search of {count:,} sequences"
         raise refusal("max_tokens", params.max_tokens, allowed)
     if (req_id := (params.extra_args or {}).get("req_id")) is not None:
-        raise refusal("extra_args.req_id", req_id, "cannot log a search; `stats` gives the numbers of its outputs")
+        raise refusal("extra_args.req_id", req_id, "cannot be used with a search, which is not logged (see stats)")
     if isinstance(search, Beam):
         needs_a_draw = {
             "return_sampling_mask": params.return_sampling_mask,
@@ -299,11 +346,11 @@ def _check_search(params: SamplingParams) -> None:
             "after_thinking": params.after_thinking and params.after_thinking.given(),
         }
         if name := next((name for name, is_on in needs_a_draw.items() if is_on), None):
-            raise refusal(name, getattr(params, name), "needs a draw, and beam search makes none")
+            raise refusal(name, getattr(params, name), "cannot be used with beam search, which draws no tokens")
     if isinstance(search, Smc | Mh):
         for settings in (params, params.after_thinking):
             if settings and 0 < (chance := settings.xtc_probability or 0) < 1:
-                raise refusal("xtc_probability", chance, f"must be 0 or 1, or the weights of {search.method} are wrong")
+                raise refusal("xtc_probability", chance, f"must be 0 or 1 in a search by {search.method}")
 
 
 def _refusing(validate: Any, data: Any, options: dict[str, Any]) -> Any:
@@ -337,7 +384,7 @@ def nested_fields(extra_args: Mapping[str, Any] | None) -> dict[str, Any]:
         if not isinstance(nested, Mapping) or not all(isinstance(name, str) for name in nested):
             raise ValueError("must be an object of sampling parameters")
         if "extra_args" in nested:
-            raise ValueError("cannot hold extra_args again")
+            raise ValueError("must not hold extra_args of its own")
     except ValueError as error:
         raise refusal(f"extra_args.{NESTED_KEY}", nested, str(error)) from None
     return _without_nulls(nested)

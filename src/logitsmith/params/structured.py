@@ -20,16 +20,27 @@ class StructuredOutputs(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", serialize_by_alias=True)
 
     json_schema: Annotated[dict[str, Any], pydantic.AfterValidator(frozen)] | None = Field(
-        None, alias="json", description="A JSON schema; `{}` is any value."
+        None, alias="json", description="Make the output match this JSON schema. `{}` allows any JSON value."
     )
-    json_object: Literal[True] | None = Field(None, description="Any JSON object.")
-    regex: Annotated[str, Field(min_length=1)] | None = Field(None, description="A regular expression.")
+    json_object: Literal[True] | None = Field(
+        None, description="Make the output a JSON object of any shape (JSON mode)."
+    )
+    regex: Annotated[str, Field(min_length=1)] | None = Field(
+        None, description="Make the output match this regular expression."
+    )
     choice: Annotated[tuple[str, ...], Field(min_length=1, fail_fast=True)] | None = Field(
-        None, description="One of these strings."
+        None, description="Make the output exactly one of these strings (multiple choice)."
     )
-    grammar: Annotated[str, Field(min_length=1)] | None = Field(None, description="A Lark or GBNF grammar.")
-    lenient: bool = Field(False, description="Enforce what can be, and check the finished value against the rest.")
-    finish_in_budget: bool = Field(False, description="Close the value in time to fit `max_tokens`.")
+    grammar: Annotated[str, Field(min_length=1)] | None = Field(
+        None, description="Make the output follow this Lark or GBNF grammar."
+    )
+    lenient: bool = Field(
+        False,
+        description="Accept a JSON schema that cannot be enforced in full, and check the finished value against it.",
+    )
+    finish_in_budget: bool = Field(
+        False, description="Close the structured value early enough that it is complete within `max_tokens`."
+    )
 
     @pydantic.model_validator(mode="before")
     @classmethod

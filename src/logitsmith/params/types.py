@@ -1,5 +1,6 @@
 """Field types shared by the request models."""
 
+import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Annotated, Any
@@ -25,7 +26,7 @@ def _bias_key(value: Any) -> Any:
     if not isinstance(value, str):
         return _not_text_or_flag(value)
     if not (value.isascii() and value.isdigit()):
-        raise ValueError("keys must be token ids, as integers or strings of digits")
+        raise ValueError("must be a token id")
     return value
 
 
@@ -34,7 +35,8 @@ def _either_form(value: Any, validate: Callable[[Any], Any]) -> Any:
     try:
         return validate(value)
     except ValidationError:
-        raise ValueError(f"must be 1 to {limits.MAX_PHRASE_LENGTH:,} characters or token ids") from None
+        most = limits.MAX_PHRASE_LENGTH
+        raise ValueError(f"must be text of 1 to {most:,} characters, or a list of 1 to {most:,} token ids") from None
 
 
 def _as_json_list(value: Any) -> list[Any] | None:
@@ -72,11 +74,15 @@ def plain_json(value: Any, max_bytes: int) -> Any:
         if not level or 2 * count > max_bytes:  # each item takes a character, and a comma or a bracket
             break
     else:
-        raise ValueError(f"must be nested at most {limits.MAX_JSON_DEPTH} deep")
+        raise ValueError(f"must be nested at most {limits.MAX_JSON_DEPTH} levels deep")
     try:
         text = b"" if level else _dumps(value)
+    except UnicodeEncodeError:
+        raise ValueError("must hold only text that UTF-8 can encode") from None
     except (TypeError, ValueError) as error:
-        raise ValueError(f"must be plain JSON data, with no NaN or infinity ({error})") from None
+        if "Out of range float" in str(error):
+            raise ValueError("must hold no NaN or infinity") from None
+        raise ValueError(f"must be plain JSON data ({error})") from None  # only a Python caller can cause this
     if level or len(text) > max_bytes:
         raise ValueError(f"must be at most {max_bytes:,} bytes as JSON")
     return from_json(text.decode())
@@ -86,7 +92,17 @@ def parse_json(text: str) -> Any:
     try:
         return from_json(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"must be valid JSON ({error})") from None
+        raise ValueError(f"must be JSON ({json_fault(error)})") from None
+
+
+def json_fault(error: ValueError | RecursionError) -> str:
+    """Why a text could not be read as JSON, and where."""
+    if isinstance(error, json.JSONDecodeError):
+        place = f"line {error.lineno}, column {error.colno}" if "\n" in error.doc else f"column {error.colno}"
+        return f"{error.msg[0].lower()}{error.msg[1:].removesuffix(' at')} at {place}"
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    return "a number has too many digits" if "set_int_max_str_digits" in str(error) else str(error)
 
 
 def _children(node: Any) -> Any:

@@ -35,7 +35,7 @@ class GoldenTokens(DenseProcessor):
         @pydantic.model_validator(mode="after")
         def _a_logprob_for_each_token(self) -> Self:
             if self.expected_logprobs is not None and len(self.expected_logprobs) < len(self.expected_token_ids):
-                raise ValueError("expected_logprobs must have an item for each of expected_token_ids")
+                raise ValueError("must have as many expected_logprobs as expected_token_ids")
             return self
 
         @functools.cached_property

@@ -35,7 +35,7 @@ def validate_config(model: type[pydantic.BaseModel], given: Any, path: str) -> p
         config: pydantic.BaseModel = _validator(model)(thawed(given), extra=extra)
         return config
     except pydantic.ValidationError as error:
-        raise from_validation_error(error, path) from None
+        raise from_validation_error(error, path, model) from None
     except Exception as error:  # a validator of the processor's own may raise anything
         raise refusal(path, given, one_line(error)) from None
 

@@ -96,7 +96,7 @@ class Registry:
             if any(getattr(plug_in, "name", None) == name for plug_in in self.unconfigured):
                 raise refusal(field, name, "must not name a processor whose settings the operator has not given")
             if field == "processors" and name not in self.by_name:
-                raise refusal(field, name, f"must name one of {sorted(self.by_name)}")
+                raise refusal(field, name, f"must name a registered processor ({', '.join(sorted(self.by_name))})")
         return chosen
 
 

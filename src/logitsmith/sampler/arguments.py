@@ -63,7 +63,7 @@ def checked_logits(logits: Logits, shape: tuple[int, int], device_type: str) -> 
     if not (logits.is_cpu if device_type == "cpu" else logits.device.type == device_type):
         raise ValueError(f"the logits are on {logits.device}, but the sampler is for {device_type}")
     if shape[0] and (logits.is_cpu or logits.is_cuda) and not _has_memory(logits):
-        got = f"a {type(logits).__name__} with none; of a DTensor, pass full_tensor()"
+        got = f"a {type(logits).__name__} with none (for a DTensor, pass its full_tensor())"
         raise TypeError(f"logits must have memory of their own, got {got}")
     logits = logits.resolve_neg() if logits.is_neg() else logits
     return logits.detach() if logits.requires_grad else logits

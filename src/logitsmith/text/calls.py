@@ -12,7 +12,8 @@ def prompts_with_params(prompts: Any, params: Any) -> list[tuple[Any, Any]]:
     batch = _as_batch(prompts)
     each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(batch)
     if len(each) != len(batch):
-        raise refusal("params", len(each), f"must be one for all prompts or one for each of the {len(batch)}")
+        allowed = f"must be one SamplingParams, or a list with as many as there are prompts ({len(batch)})"
+        raise refusal("params", len(each), allowed)
     return list(zip(batch, each, strict=True))
 
 

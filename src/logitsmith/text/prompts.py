@@ -48,7 +48,7 @@ class PromptEncoder:
         fields = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
         for key in fields:
             if key not in PROMPT_KEYS:
-                raise refusal("prompt", key, f"keys must be among {', '.join(PROMPT_KEYS)}")
+                raise refusal("prompt", key, f"each key must be one of {', '.join(PROMPT_KEYS)}")
         prompt_ids, output_ids = self._prompt_ids(fields, add_special_tokens), fields.get("output_ids")
         return prompt_ids, [] if output_ids is None else self._checked_ids("output_ids", output_ids)
 
@@ -68,7 +68,7 @@ class PromptEncoder:
             prediction = tuple(self._ids("prediction", text.encode(errors="replace").decode(), special=False))
         prediction = prediction[: self._limit]
         if (largest := max(prediction, default=0)) >= self._size:
-            raise refusal("prediction", largest, f"token ids must be integers in [0, {self._size})")
+            raise refusal("prediction", largest, f"must be token ids from 0 to {self._size - 1}")
         return prediction
 
     def _prompt_ids(self, fields: Mapping[str, Any], special: bool) -> list[int]:
@@ -98,9 +98,9 @@ class PromptEncoder:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise refusal(field, text[error.start : error.end], "must be valid Unicode") from None
+            raise refusal(field, text[error.start : error.end], "must be text that UTF-8 can encode") from None
         if self._is_surely_too_long(field, text):
-            raise InvalidRequest(f"{field}: {len(text):,} characters exceed {self._limit_text} tokens", field)
+            raise InvalidRequest(f"{field}: must fit {self._limit_text} tokens, got {len(text):,} characters", field)
 
     def _is_surely_too_long(self, field: str, text: str) -> bool:
         """A long text is first counted piece by piece, which takes little memory and can give way."""
@@ -129,7 +129,7 @@ class PromptEncoder:
         if not isinstance(ids, list | tuple | range):
             raise refusal(field, ids, f"must be {'text or ' if field == 'prompt' else ''}a list of token ids")
         if len(ids) > self._limit:
-            raise InvalidRequest(f"{field}: {len(ids):,} tokens exceed {self._limit_text}", field)
+            raise InvalidRequest(f"{field}: must fit {self._limit_text} tokens, got {len(ids):,} tokens", field)
         return checked_token_ids(field, ids, self._size)
 
     def _conversation_ids(self, messages: Any, options: Any) -> list[int]:
@@ -152,17 +152,18 @@ class PromptEncoder:
     def _check_size(self, messages: Any, options: Any) -> None:
         """A template can take seconds over what could never fit: each message or item that it writes takes a token."""
         if isinstance(messages, list | tuple) and len(messages) > self._limit:
-            raise InvalidRequest(f"messages: {len(messages):,} messages exceed {self._limit_text} tokens", "messages")
+            message = f"messages: must fit {self._limit_text} tokens, got {len(messages):,} messages"
+            raise InvalidRequest(message, "messages")
         most = _ITEMS_PER_TOKEN * self._limit + _SPARE_ITEMS
         for field, value in (("messages", messages), ("chat_template_kwargs", options)):
             if holds_more_items(value, most):
-                raise InvalidRequest(f"{field}: over {most:,} nested items exceed {self._limit_text} tokens", field)
+                raise InvalidRequest(f"{field}: must fit {self._limit_text} tokens, got over {most:,} items", field)
 
 
 def checked_token_ids(field: str, ids: Sequence[Any], vocab_size: int) -> list[int]:
     for token_id in itertools.chain.from_iterable(slices(ids)):
         if isinstance(token_id, bool) or not hasattr(token_id, "__index__") or not 0 <= token_id < vocab_size:
-            raise refusal(field, token_id, f"token ids must be integers in [0, {vocab_size})")
+            raise refusal(field, token_id, f"must be token ids from 0 to {vocab_size - 1}")
     return list(map(operator.index, ids))
 
 
@@ -171,7 +172,7 @@ def room_for_output(context: int, prompt_ids: Sized, output_ids: Sized, params: 
     room = context - len(prompt_ids)
     if len(output_ids) + (params.max_tokens != 0) > room:
         length = len(prompt_ids) + len(output_ids)
-        message = f"prompt: {length:,} tokens leave no room for output in the context of {context:,}"
+        message = f"prompt: must leave room for output in the context of {context:,} tokens, got {length:,} tokens"
         raise InvalidRequest(message, "prompt")
     return room
 

@@ -33,7 +33,7 @@ def reader_for(tokenizer: Any) -> Reader:
         if _has(part, _MISTRAL):
             return MistralReader(part)
     if not _has(tokenizer, ("get_vocab",)):
-        raise unreadable(tokenizer, "it is no tokenizer of transformers, tiktoken, sentencepiece or mistral-common")
+        raise unreadable(tokenizer, "it does not come from transformers, tiktoken, sentencepiece or mistral-common")
     return next((reader for reader in _wrapper_readers(tokenizer, parts) if reader.fits()), DecodingReader(tokenizer))
 
 

@@ -106,7 +106,7 @@ def _load_tokenizer(name: str) -> Any:
         # padding and truncation, after which threads can share it.
         tokenizer.encode("a")
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise ValueError("no tokenizer files")
+            raise ValueError("it has no tokenizer files")
     return tokenizer
 
 

@@ -50,7 +50,7 @@ def log_keys(given: Mapping[str, Any], *, has_sink: bool, choices: int, obstacle
     reasons = {
         "needs a server with LOGITSMITH_VALKEY_URL or LOGITSMITH_TELEMETRY_FILE": not has_sink,
         f"cannot be logged under {obstacle}": obstacle,
-        "needs n=1 in this host, whose choices would share the key": choices > 1,
+        "needs n=1 in this host, where several choices would share one log": choices > 1,
     }
     if reason := next((reason for reason, found in reasons.items() if found), None):
         raise refusal("extra_args.req_id", keys["req_id"], reason)

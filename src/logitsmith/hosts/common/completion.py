@@ -96,6 +96,6 @@ def check_params(params: Any, host: str) -> None:
     if not isinstance(params, SamplingParams):
         raise refusal("sampling_params", params, "must be logitsmith's SamplingParams")
     if params.search:
-        raise refusal("search", params.search.method, f"cannot run in {host}: use logitsmith.LLM or hosts.vllm.search")
+        raise refusal("search", params.search.method, f"cannot run in {host} (use logitsmith.LLM or hosts.vllm.search)")
     if params.prompt_logprobs is not None:
         raise refusal("prompt_logprobs", params.prompt_logprobs, f"is not available in {host}")

@@ -10,11 +10,11 @@ from logitsmith.params.errors import refusal
 COMPLETION = ("prompt", "stream", "model", "max_tokens", "stop", "stopping_criteria")
 CHAT = ("messages", "stream", "model", "max_tokens", "stop", "tools", "tool_choice", "functions", "function_call")
 
-_NO_GRAMMAR = "needs llama.cpp's own sampler: use structured_outputs in sampling_params"
+_NO_GRAMMAR = "needs llama.cpp's own sampler (use structured_outputs in sampling_params)"
 _REASONS = {
     "grammar": _NO_GRAMMAR,
     "response_format": _NO_GRAMMAR,
-    "logits_processor": "needs llama.cpp's own sampler: register it with logitsmith.batch.from_callable",
+    "logits_processor": "needs llama.cpp's own sampler (register it with logitsmith.batch.from_callable)",
     "echo": "is not available with sampling_params",
     "suffix": "is not available with sampling_params",
 }
@@ -26,7 +26,7 @@ def given_arguments(method: Callable[..., Any], allowed: tuple[str, ...], *args:
     for name, value in given.items():
         changes_nothing = value is None or value is False or value == {"type": "text"}
         if name not in allowed and not changes_nothing:
-            raise refusal(name, value, _REASONS.get(name, "belongs in sampling_params when that is given"))
+            raise refusal(name, value, _REASONS.get(name, "must be set inside sampling_params, not beside it"))
     return {name: value for name, value in given.items() if name in allowed}
 
 

@@ -41,7 +41,9 @@ class LogitsAdapter:
     ) -> None:
         check_params(params, "mlx-lm")
         if names := refused_fields(params, _LEFT_TO_MLX_LM):
-            raise refusal(names[0], getattr(params, names[0]), "is left to mlx-lm when a LogitsAdapter is used")
+            raise refusal(
+                names[0], getattr(params, names[0]), "cannot be set in a LogitsAdapter, which leaves it to mlx-lm"
+            )
         prompt_ids = prompt_ids.tolist() if hasattr(prompt_ids, "tolist") else prompt_ids
         if not isinstance(prompt_ids, list | tuple) or not prompt_ids:
             raise refusal("prompt_ids", prompt_ids, "must be the token ids that mlx-lm is given")

@@ -24,9 +24,9 @@ _SET_IN_SGLANG = (*_SAME_NAMES, *in_stages("engine"), "seed", "min_tokens", "log
 _REFUSED = dict.fromkeys(_SET_IN_SGLANG, "is a parameter of SGLang's, so set it there") | {
     "logprobs_mode": "is set for the whole server in SGLang, with SGLANG_RETURN_ORIGINAL_LOGPROB",
     "strip_prefix_space": "cannot change the text that SGLang returns",
-    "search": "cannot run in SGLang: use logitsmith.LLM or hosts.vllm.search",
+    "search": "cannot run in SGLang (use logitsmith.LLM or hosts.vllm.search)",
     "prediction": "works only in logitsmith's own engine",
-    "stats": "cannot be returned through SGLang: log them with a req_id",
+    "stats": "cannot be returned through SGLang (log them with a req_id)",
     "return_sampling_mask": "cannot be returned through SGLang",
 }
 _DETERMINISTIC_SEED = 42  # what SGLang gives a request with no seed under --enable-deterministic-inference
@@ -100,7 +100,7 @@ def _with_limit(params: HostedParams, sglang_params: Any) -> SamplingParams:
     if name := next((name for name, value in conflicts.items() if value), None):
         raise refusal(name, conflicts[name], CUTS_SHORT)
     if params.edited_by:
-        raise InvalidRequest(f"custom_params: finish_in_budget cannot follow {params.edited_by}", "custom_params")
+        raise InvalidRequest(f"custom_params: finish_in_budget cannot be used with {params.edited_by}", "custom_params")
     return params if sglang_params.max_new_tokens is None else with_real_limit(params, sglang_params.max_new_tokens)
 
 

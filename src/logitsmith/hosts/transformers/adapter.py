@@ -56,7 +56,8 @@ class LogitsAdapter(LogitsProcessor):
         registry = Registry(processors)
         for params in self._params:
             if names := refused_fields(params, _LEFT_TO_GENERATE):
-                raise refusal(names[0], getattr(params, names[0]), "is left to generate() when a LogitsAdapter is used")
+                allowed = "cannot be set in a LogitsAdapter, which leaves it to generate()"
+                raise refusal(names[0], getattr(params, names[0]), allowed)
             registry.resolve(params)  # refuses a bad config now, though there is no sampler until scores give its width
         self._options = {"tokenizer": tokenizer, "processors": registry, "seed": shared_seed()}
         # By the scores' shape, since an assistant model's may differ: a sampler, and each prompt's handover.

@@ -23,7 +23,7 @@ def for_each_prompt(sampling_params: Any, prompts: int) -> list[SamplingParams]:
     if len(given) != prompts:
         raise ValueError(f"got {prompts} prompts but {len(given)} sampling_params")
     if search := next((params.search for params in given if params.search), None):
-        raise refusal("search", search.method, "cannot run in generate(): use logitsmith.LLM or hosts.vllm.search")
+        raise refusal("search", search.method, "cannot run in generate() (use logitsmith.LLM or hosts.vllm.search)")
     return list(given)
 
 

@@ -31,7 +31,7 @@ _REFUSED = dict.fromkeys(_APPLIED_BY_VLLM, "is applied by vLLM, so set vLLM's ow
     "structured_outputs_after_thinking": "is set for the whole engine in vLLM, with --reasoning-parser",
     "strip_prefix_space": "cannot change the text that vLLM returns",
     "search": "takes many vLLM requests, so call logitsmith.hosts.vllm.search with a vllm.LLM",
-    "prediction": "works only in logitsmith's own engine: vLLM has no drafts for one request",
+    "prediction": "works only in logitsmith's own engine, since vLLM has no drafts for one request",
     "stats": "cannot be returned through vLLM",
     "return_sampling_mask": "cannot be returned through vLLM",
 }
@@ -77,13 +77,14 @@ class Translator:
         own["edited_by"] = _applied(vllm_params, _BEFORE_PLUG_INS)
         params = self._params(vllm_params, own, (*host_fields, "min_tokens"))  # which holds back a processor's stop
         if (name := drawn_by_vllm(vllm_params)) and _is_observed(self.registry, params):
-            raise refusal(name, getattr(vllm_params, name), "lets vLLM choose tokens that a processor must see drawn")
+            reason = "cannot be used with a processor that observes each draw, since vLLM then chooses the tokens"
+            raise refusal(name, getattr(vllm_params, name), reason)
         return params
 
     def for_worker(self, vllm_params: Any) -> SamplingParams:
         """Everything that bears on the token."""
         if (name := drawn_by_vllm(vllm_params)) and self.is_used_by(vllm_params):
-            reason = "needs vLLM's own sampler, so logitsmith's options cannot join it"
+            reason = "needs vLLM's own sampler, so it cannot be used with logitsmith's options"
             raise refusal(name, getattr(vllm_params, name), reason)
         own = _own_fields(vllm_params, {})
         own_words = SamplingParams(bad_words_ids=own["bad_words_ids"]).bad_words_ids if "bad_words_ids" in own else ()
@@ -111,7 +112,7 @@ class Translator:
         causes = {
             "a processor that observes tokens": _is_observed(self.registry, params),
             "after_thinking": params.after_thinking and params.after_thinking.given(),
-            "a further sampler together with top_p or min_p": handover is Handover.TOKEN,
+            "a sampler that vLLM lacks, together with top_p or min_p": handover is Handover.TOKEN,
         }
         if cause := next((cause for cause, found in causes.items() if found), None):
             remedy = "the server enforces it" if self._enforces_watermark else "set watermarking to false to go without"

@@ -41,7 +41,7 @@ class Finishing(Structured):
     def edit(self, history: History, edits: Edits) -> None:
         super().edit(history, edits)
         if (max_tokens := history.params.max_tokens) is None:
-            raise InvalidRequest("max_tokens: must be set, for structured_outputs.finish_in_budget", "max_tokens")
+            raise InvalidRequest("max_tokens: is required with structured_outputs.finish_in_budget", "max_tokens")
         if not self._length and max_tokens < (least := self._least_tokens()):
             raise refusal("max_tokens", max_tokens, f"must be at least {least} to finish this structured output")
         self._known.read(history)

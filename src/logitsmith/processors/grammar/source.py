@@ -64,7 +64,7 @@ def _as_lark(grammar: str, special_ids: Container[int], opaque_classes: bool) ->
     try:
         return gbnf.lark_of(grammar, special_ids, opaque_classes)
     except ValueError as error:
-        raise ValueError(f"must be Lark, with a rule `start:`, or GBNF; as GBNF: {reason(str(error))}") from None
+        raise ValueError(f"must be Lark, with a rule `start:`, or GBNF (as GBNF: {reason(str(error))})") from None
 
 
 def _checked_lark(lark: str, lenient: bool) -> str:

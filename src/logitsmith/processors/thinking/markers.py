@@ -92,7 +92,9 @@ def token_ids(marker: Marker, vocabulary: Vocabulary, field: str) -> tuple[int, 
         raise refusal(field, marker, "must be token ids, since the sampler has no tokenizer")
     ids = tuple(vocabulary.encode(marker)) if isinstance(marker, str) else marker
     if not ids or max(ids) >= vocabulary.size:
-        raise refusal(field, marker, f"must be token ids from 0 to {vocabulary.size - 1}, or text that they spell")
+        raise refusal(
+            field, marker, f"must be token ids from 0 to {vocabulary.size - 1}, or text that the tokenizer can spell"
+        )
     if isinstance(marker, str) and marker.encode() not in b"".join(vocabulary.token_bytes[token] for token in ids):
         raise refusal(field, marker, "must be text that the tokenizer can spell")
     return ids

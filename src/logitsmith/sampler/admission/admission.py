@@ -64,4 +64,6 @@ def _check_first_token(sequence: Sequence) -> None:
     edits = collected.of_row(0)
     names = masking.sources(sequence.plan, edits)
     if names and masking.leaves_nothing(sequence.plan, edits):
-        raise InvalidRequest(f"{' and '.join(names)}: must leave a first token, but none is left", names[0])
+        raise InvalidRequest(
+            f"{' and '.join(names)}: must allow at least one token at the start of the output", names[0]
+        )

@@ -227,5 +227,5 @@ def _mask(allowed_ids: list[int] | None, vocabulary: Vocabulary, bans: dict[int,
         sources = sorted(set(bans.values()))
         if mask is not None:
             sources.insert(0, "allowed_token_ids")
-        raise InvalidRequest(f"{' and '.join(sources)}: must leave at least one token, but none is left", sources[0])
+        raise InvalidRequest(f"{' and '.join(sources)}: must allow at least one token", sources[0])
     return mask

@@ -37,7 +37,7 @@ class ChatRequest(Body):
 
     def _aliases(self) -> Iterator[Alias]:
         if not self.logprobs and self.top_logprobs not in (None, 0):
-            raise refusal("top_logprobs", self.top_logprobs, "needs logprobs to be true")
+            raise refusal("top_logprobs", self.top_logprobs, "can be set only when logprobs is true")
         yield from (alias for alias in super()._aliases() if self.logprobs or alias[0] != "top_logprobs")
         if self.logprobs and self.top_logprobs is None:
             yield "logprobs", "logprobs", 0

@@ -8,7 +8,10 @@ from logitsmith.params.errors import refusal
 from logitsmith.params.turns import give_way
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_UNSUPPORTED_KEYS = {"function_call": "the old form of tool calling (see tool_calls)", "audio": "audio"}
+_UNSUPPORTED_KEYS = {
+    "function_call": "the old form of tool calling is not supported (use tool_calls)",
+    "audio": "audio is not supported",
+}
 
 
 class Part(pydantic.BaseModel):
@@ -50,9 +53,9 @@ def _plain(message: Any, path: str) -> dict[str, Any]:
     give_way()
     if not isinstance(message, dict):
         raise refusal(path, message, "must be an object with a role and a content")
-    for key, feature in _UNSUPPORTED_KEYS.items():
+    for key, reason in _UNSUPPORTED_KEYS.items():
         if message.get(key):
-            raise refusal(f"{path}.{key}", message[key], f"{feature} is not supported")
+            raise refusal(f"{path}.{key}", message[key], reason)
     role, content = _role(message.get("role"), f"{path}.role"), message.get("content")
     if content is None and role == "assistant":
         content = message.get("refusal") or ""
@@ -62,7 +65,7 @@ def _plain(message: Any, path: str) -> dict[str, Any]:
 
 def _role(role: Any, path: str) -> str:
     if role == "function":
-        raise refusal(path, role, 'the old form of tool calling is not supported; use the role "tool"')
+        raise refusal(path, role, 'must be "tool", since the old form of tool calling is not supported')
     if not isinstance(role, str) or role not in _ROLES:
         raise refusal(path, role, f"must be one of {', '.join(_ROLES)}")
     return _ROLES[role]
@@ -79,7 +82,7 @@ def _text(content: Any, path: str) -> str:
 def _part(part: Any, path: str) -> str:
     kind = part.get("type") if isinstance(part, dict) else None
     if kind is not None and kind not in ("text", "refusal"):
-        raise refusal(f"{path}.type", kind, "images, audio and files are not supported, only text")
+        raise refusal(f"{path}.type", kind, 'must be "text", since images, audio and files are not supported')
     if kind is None or not isinstance(text := part.get(kind), str):
         raise refusal(path, part, 'must be {"type": "text", "text": "..."}')
     return text

@@ -24,9 +24,9 @@ class ResponseFormat(Strict):
     @pydantic.model_validator(mode="after")
     def _schema_goes_with_its_type(self) -> Self:
         if self.bare_schema is None and (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError('must have json_schema if, and only if, its type is "json_schema"')
+            raise ValueError('must have json_schema when its type is "json_schema", and not otherwise')
         if self.bare_schema is not None and (self.type == "text" or self.json_schema):
-            raise ValueError('must not have schema beside json_schema, or the type "text"')
+            raise ValueError('must not have schema together with json_schema or with the type "text"')
         return self
 
     def language(self) -> dict[str, Any] | None:

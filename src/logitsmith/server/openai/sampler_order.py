@@ -88,7 +88,7 @@ def _follow(field: str, order: list[str], params: SamplingParams) -> dict[str, A
     compared = [name for name in on if not (is_last and name in _TEMPERATURE)]
     if not any(_is_in_order(compared, _FIRST + _TEMPERATURE + ending) for ending in _DEFAULT_ENDINGS):
         ours = ", ".join(name for name in _ALL if name in on)
-        raise refusal(field, on, f"an order of its own is not supported; use {ours}, or put the temperature last")
+        raise refusal(field, on, f"must keep the order {ours}, except that the temperature may come last")
     return {"temperature_last": True} if is_last else {}
 
 

@@ -1,5 +1,6 @@
 """Gathers a request's sampling fields under our names, and keeps the client's names for its refusals."""
 
+import re
 from typing import Any
 
 from logitsmith.params import InvalidRequest, SamplingParams
@@ -8,6 +9,7 @@ from logitsmith.params.prediction import predicted_text
 from logitsmith.params.sampling import with_valid
 
 _LANGUAGES = ("json", "json_object", "regex", "choice", "grammar")  # the keys of `structured_outputs` that name one
+_LANGUAGE_STEP = re.compile(rf"^\.(?:{'|'.join(_LANGUAGES)})\b")
 # The values that other servers read as no limit. Ollama's -2 is "until the context is full".
 _NO_LIMIT = {"max_tokens": (-1, -2), "thinking_token_budget": (-1,)}
 
@@ -23,9 +25,9 @@ class ClientNames:
         if field is None or field not in self.aliases or message.startswith(self.own_paths):
             return message, field
         name, rest = self.aliases[field], message.removeprefix(field)
-        # The path into `structured_outputs` means nothing under its other names.
-        same_path = rest.startswith(":") or (field != "structured_outputs" and rest.startswith((".", "[")))
-        return (name + rest if same_path else f"{name}: {message}"), name
+        if field == "structured_outputs":
+            rest = _LANGUAGE_STEP.sub("", rest)  # the alias itself says which language it holds
+        return (name + rest if rest.startswith((":", ".", "[")) else f"{name}: {message}"), name
 
 
 class SamplingFields:

@@ -31,14 +31,14 @@ def ban_tokens(fields: SamplingFields, name: str, given: Any) -> None:
     is_text = isinstance(given, str) and len(given) <= _MOST_CHARACTERS
     tokens = given.replace(",", " ").split() if is_text else given
     if not isinstance(tokens, list) or len(tokens) > limits.MAX_BAD_WORDS:
-        raise refusal(name, given, f"must ban a list of at most {limits.MAX_BAD_WORDS:,} token ids")
+        raise refusal(name, given, f"must be a list of at most {limits.MAX_BAD_WORDS:,} token ids")
     words, earlier = [[_token_id(name, token)] for token in tokens], fields.given.get("bad_words_ids")
     if not words:
         return
     if earlier is None:
         fields.names.aliases["bad_words_ids"] = name
     elif not isinstance(earlier, list):
-        raise refusal("bad_words_ids", earlier, f"must be a list beside {name}")
+        raise refusal("bad_words_ids", earlier, f"must be a list when {name} is given too")
     # SillyTavern sends each ban under two names, and they must not count twice toward the limit.
     singles = {word[0] for word in (earlier or [])[: limits.MAX_BAD_WORDS] if _is_single(word)}
     fields.given["bad_words_ids"] = [*(earlier or []), *(word for word in words if word[0] not in singles)]
@@ -66,30 +66,31 @@ def _by_token(pairs: list[Any], vocabulary: Vocabulary | None) -> Iterator[tuple
     for pair in pairs:
         give_way()
         if not isinstance(pair, list) or len(pair) != 2 or not (pair[1] is False or type(pair[1]) in (int, float)):
-            raise refusal("logit_bias", pair, "must be an object, or pairs of a token id or text and a number or false")
+            allowed = "must be an object, or a list of pairs [token id or text, number or false]"
+            raise refusal("logit_bias", pair, allowed)
         key, bias = pair
         if not isinstance(key, str):
             yield _token_id("logit_bias", key), bias
         elif (characters := characters + len(key) + 1) > _MOST_CHARACTERS:
-            raise refusal("logit_bias", key, f"texts must have at most {_MOST_CHARACTERS:,} characters in all")
+            raise refusal("logit_bias", key, f"must hold at most {_MOST_CHARACTERS:,} characters of text in all")
         else:
             yield from ((token, bias) for token in _tokens_of(key, vocabulary))
 
 
 def _tokens_of(text: str, vocabulary: Vocabulary | None) -> list[int]:
     if vocabulary is None:
-        raise refusal("logit_bias", text, "a text needs the model's vocabulary, so give its token ids")
+        raise refusal("logit_bias", text, "must hold token ids, since text needs the model's vocabulary")
     try:
         return vocabulary.encode(text)
     except (TypeError, ValueError):  # as for half of a surrogate pair
-        raise refusal("logit_bias", text, "the tokenizer refused a text") from None
+        raise refusal("logit_bias", text, "must hold only text that the tokenizer can encode") from None
 
 
 def _token_id(name: str, given: Any) -> int:
     is_digits = isinstance(given, str) and given.isascii() and given.isdigit() and len(given) <= 10
     token = int(given) if is_digits else given
     if type(token) is not int or not 0 <= token <= limits.MAX_COUNT:
-        raise refusal(name, given, f"token ids must be integers in [0, {limits.MAX_COUNT}]")
+        raise refusal(name, given, f"must be token ids from 0 to {limits.MAX_COUNT:,}")
     return token
 
 

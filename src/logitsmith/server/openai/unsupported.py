@@ -28,26 +28,26 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tools": ("tool calling outside a chat", []),
     "tool_choice": ("tool calling outside a chat", "none", "auto"),
     "separate_reasoning": ("separate reasoning outside a chat", False),
-    "top_logprobs": ("this count outside a chat (see logprobs)", 0),
-    "functions": ("this way to call tools (see tools)", []),
-    "function_call": ("this way to call tools (see tool_choice)", "none", "auto"),
+    "top_logprobs": ("this field outside a chat (use logprobs)", 0),
+    "functions": ("this field (use tools)", []),
+    "function_call": ("this field (use tool_choice)", "none", "auto"),
     "modalities": ("output other than text", ["text"]),
     "audio": ("audio",),
     "web_search_options": ("web search",),
     "moderation": ("moderation",),
     "reasoning_effort": ("a reasoning effort (see thinking_token_budget)", "none"),
-    "finish_in_budget": ("this place for it (see structured_outputs.finish_in_budget)", False),
-    "lenient": ("this place for it (see structured_outputs.lenient)", False),
+    "finish_in_budget": ("this field (use structured_outputs.finish_in_budget)", False),
+    "lenient": ("this field (use structured_outputs.lenient)", False),
     "verbosity": ("a verbosity", "medium"),
     "suffix": ("insertion before a suffix", ""),
-    "use_beam_search": ('this way to ask for beams (see search, with the method "beam")', False),
-    "length_penalty": ('a length penalty of its own (see search, with the method "beam")', 1),
-    "early_stopping": ('an early end of the beams (see search, with the method "beam")', False),
+    "use_beam_search": ('this field (use search with the method "beam")', False),
+    "length_penalty": ('a length penalty outside a search (see search with the method "beam")', 1),
+    "early_stopping": ('an early end of the beams (see search with the method "beam")', False),
     "prompt_embeds": ("a prompt of embeddings",),
     "documents": ("a list of documents", []),
     "chat_template": ("a template in the request",),
     "logits_processors": ("code named in the request (see processors)", []),
-    "logprob_token_ids": ("a choice of the tokens to report",),
+    "logprob_token_ids": ("choosing the tokens to report",),
     "guided_whitespace_pattern": ("a whitespace pattern",),
     "structural_tag": ("a structural tag",),
     "kv_transfer_params": ("cache transfer",),
@@ -64,22 +64,22 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "encoder_repetition_penalty": ("a penalty on tokens that the prompt lacks", 1),
     "rep_pen_slope": ("a repetition penalty that fades", 1),
     "repetition_decay": ("a repetition penalty that fades", 0),
-    "num_beams": ('this way to ask for beams (see search, with the method "beam")', 1),
-    "min_length": ("a least length that counts the prompt (see min_tokens)", 0),
-    "auto_max_new_tokens": ("this way to fill the context (use a max_tokens of -1)", False),
+    "num_beams": ('this field (use search with the method "beam")', 1),
+    "min_length": ("a minimum length that counts the prompt (see min_tokens)", 0),
+    "auto_max_new_tokens": ("this field (use a max_tokens of -1)", False),
     "add_bos_token": ("a chat without its template's special tokens", True),
-    "trim_stop": ("this way to keep a stop string (see include_stop_str_in_output)", True),
+    "trim_stop": ("this field (use include_stop_str_in_output)", True),
     "grammar_lazy": ("a grammar that waits for a trigger", False),
     "grammar_retain_state": ("a grammar that goes on from the last request", False),
-    "post_sampling_probs": ("this way to ask for final probabilities (see logprobs_mode)", False),
-    "return_tokens": ("this way to ask for token ids (see return_token_ids)", False),
-    "reasoning_format": ("this way to split off thinking (see separate_reasoning)", "none", "auto"),
-    "think": ("this way to turn thinking on or off (see chat_template_kwargs)",),
-    "enable_thinking": ("this way to turn thinking on or off (see chat_template_kwargs)",),
-    "format": ("this way to ask for JSON (see response_format)", ""),
-    "n_indent": ("a least indentation", 0),
+    "post_sampling_probs": ("this field (use logprobs_mode)", False),
+    "return_tokens": ("this field (use return_token_ids)", False),
+    "reasoning_format": ("this field (use separate_reasoning)", "none", "auto"),
+    "think": ("this field (use chat_template_kwargs)",),
+    "enable_thinking": ("this field (use chat_template_kwargs)",),
+    "format": ("this field (use response_format)", ""),
+    "n_indent": ("a minimum indentation", 0),
     "t_max_predict_ms": ("a time limit", 0, -1),
-    "lora": ("an adapter", []),
+    "lora": ("a LoRA adapter", []),
 }
 
 # The same for the keys of vLLM's `structured_outputs`, which a client that serialises its dataclass always sends.
@@ -105,7 +105,13 @@ def without_unsupported(body: Mapping[str, Any], faults: list[InvalidRequest]) -
 
 def _refusals(fields: Mapping[str, Any], table: dict[str, tuple[Any, ...]], path: str = "") -> list[InvalidRequest]:
     return [
-        refusal(path + name, fields[name], f"{feature} is not supported")
+        refusal(path + name, fields[name], _not_supported(feature))
         for name, (feature, *neutral) in table.items()
         if fields.get(name) not in (None, *neutral)
     ]
+
+
+def _not_supported(feature: str) -> str:
+    """The advice in brackets comes last, as in "top-a sampling is not supported (see min_p)"."""
+    name, bracket, advice = feature.partition(" (")
+    return f"{name} is not supported{bracket}{advice}"

@@ -65,7 +65,7 @@ def parse_object(data: bytearray) -> dict[str, Any]:
             raise InvalidRequest("the body must be a JSON object")
         return value
     _refuse_non_finite(body)
-    raise InvalidRequest(f"the body must be valid JSON in UTF-8: {cause}")
+    raise InvalidRequest(f"the body must be JSON in UTF-8 ({cause})")
 
 
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -164,7 +164,7 @@ def _refuse_non_finite(body: bytes) -> None:
         return
     for name, value in fields.items() if isinstance(fields, dict) else ():
         if name.isidentifier() and _has_non_finite(value):
-            raise refusal(name[:60], value, "must be finite, since JSON has no NaN or Infinity")
+            raise refusal(name[:60], value, "must hold only finite numbers, since JSON has no NaN or Infinity")
 
 
 def _has_non_finite(value: Any) -> bool:

@@ -89,11 +89,11 @@ def _check_params(params: Any) -> None:
     if not isinstance(params, SamplingParams):
         raise refusal("params", type(params), "must be logitsmith's SamplingParams")
     if params.search is None:
-        raise refusal("search", None, 'must be set, as in {"method": "smc"}')
+        raise InvalidRequest('search: must be set, as in {"method": "smc"}', "search")
     if params.max_tokens == 0:
         raise refusal("max_tokens", 0, "must be at least 1 in a search")
     if params.prompt_logprobs is not None:
-        raise refusal("prompt_logprobs", params.prompt_logprobs, "is not available in a search: ask vLLM's generate")
+        raise refusal("prompt_logprobs", params.prompt_logprobs, "is not available in a search (use vLLM's generate)")
 
 
 def _in_our_form(prompt: Any) -> Any:
@@ -101,7 +101,7 @@ def _in_our_form(prompt: Any) -> Any:
     if isinstance(prompt, Mapping) and prompt.keys() == {"prompt_token_ids"}:
         return prompt["prompt_token_ids"]
     if isinstance(prompt, Mapping) and (keys := prompt.keys() & {"output_ids", "cache_salt"}):
-        raise refusal("prompt", min(keys), "has a key that a search in vLLM cannot take")
+        raise refusal("prompt", min(keys), "must not have output_ids or cache_salt in a search in vLLM")
     return prompt
 
 

@@ -144,7 +144,7 @@ def replacement_for(runner: Any) -> Any:
     name = f"{stock.__module__}.{stock.__qualname__}"
     kind = next((kind for kind in (V1Sampler, V2Sampler) if name in kind.STOCK and kind.fits(runner)), None)
     if kind is None:
-        raise LookupError(f"this vLLM's runner, with a {name}, is laid out in a way that it does not know")
+        raise LookupError(f"this vLLM's runner, with a {name}, has a layout that logitsmith does not know")
     for plug_in in map(type, kind.plug_ins(runner)):
         if not (plug_in.__module__.startswith("vllm.") or config.is_ours(plug_in)):
             raise LookupError(f"the logits processor {plug_in.__name__} is installed")

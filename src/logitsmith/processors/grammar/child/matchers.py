@@ -141,7 +141,7 @@ class Matchers:
         hints = hints_for(lark, endings, self._speller, self._eos_token, self._start_of_pattern)
         way = WayFinder(hints, self._speller, self._eos_token).first_way(self._starts[grammar])
         if way is None:
-            raise ValueError("finish_in_budget cannot be kept, since no short way to finish this language was found")
+            raise ValueError("cannot be used with finish_in_budget, since no short way to finish an output was found")
         return hints, way
 
     def load(self, grammar: int, lark: str, hints: Hints | None) -> int:

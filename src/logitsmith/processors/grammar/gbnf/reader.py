@@ -92,7 +92,7 @@ def _token(spelling: str, special_ids: Container[int]) -> Node:
     """Where an ordinary token is asked for, llguidance would no longer read it as text too, as llama.cpp does."""
     by_id = re.fullmatch(r"<\[([0-9]{1,9})\]>", spelling)
     if spelling.startswith(("!", "<[")) and not (by_id and int(by_id[1]) in special_ids):
-        raise ValueError(f"only a special token can be asked for, by its text or its id; got {brief(spelling)}")
+        raise ValueError(f"a token must be a special one, named by its text or its id, got {brief(spelling)}")
     return Node(Kind.TOKEN, text=spelling)
 
 
@@ -109,7 +109,7 @@ def _repeat(item: Node, spelling: str) -> Node:
         counts = spelling[1:-1].split(",")
         least, most = int(counts[0]), int(counts[-1]) if counts[-1].strip() else None
     if most is not None and most < least:
-        raise ValueError(f"the repeat {brief(spelling)} must not end below its start")
+        raise ValueError(f"the repeat {brief(spelling)} must not have a maximum below its minimum")
     return Node(Kind.REPEAT, [item], least=least, most=most)
 
 

@@ -7,7 +7,7 @@ import json
 import re
 from typing import Any
 
-from logitsmith.params.errors import brief
+from logitsmith.params.errors import brief_json
 from logitsmith.processors.grammar.child.messages import Place
 from logitsmith.processors.grammar.schema import limits
 from logitsmith.processors.grammar.schema.exact_json import exact_json
@@ -44,7 +44,7 @@ def schema_text_and_sets(schema: Any, lenient: bool) -> tuple[str, list[Place]]:
 
 def _translated(schema: Any, lenient: bool, watches_sets: bool) -> tuple[str, list[Place]]:
     if not isinstance(schema, dict):
-        raise ValueError(f"a schema must be an object, got {brief(schema)}")
+        raise ValueError(f"a schema must be an object, got {brief_json(schema)}")
     try:
         written, places = _rewritten(schema, lenient, watches_sets)
     except RecursionError:

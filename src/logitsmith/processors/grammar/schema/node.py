@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from logitsmith.params.errors import brief
+from logitsmith.params.errors import brief_json
 from logitsmith.processors.grammar.schema.formulas import path_to, shown
 
 _KINDS = {list: "an array", dict: "an object", str: "a string", bool: "true or false"}
@@ -54,4 +54,4 @@ class Node:
         return tuple(dict.fromkeys(self.schema))
 
     def malformed(self, expected: str) -> ValueError:
-        return ValueError(f"{shown(self.path)} must be {expected}, got {brief(self.schema)}")
+        return ValueError(f"{shown(self.path)} must be {expected}, got {brief_json(self.schema)}")

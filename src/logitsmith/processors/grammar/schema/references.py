@@ -9,7 +9,7 @@ from referencing import Specification
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012, specification_with
 
-from logitsmith.params.errors import brief
+from logitsmith.params.errors import brief_json
 from logitsmith.processors.grammar.schema.formulas import shown
 from logitsmith.processors.grammar.schema.node import Node
 
@@ -44,7 +44,7 @@ def target_of(node: Node) -> Node:
     with suppress(Unresolvable, *_MALFORMED):
         found = node.resolver.lookup(reference)
         return Node(found.contents, reference, found.resolver)
-    raise Dangling(f"{shown(node.at('$ref'))} must name a part of this schema, got {brief(reference)}")
+    raise Dangling(f"{shown(node.at('$ref'))} must name a part of this schema, got {brief_json(reference)}")
 
 
 def _id_of(schema: Any, draft: Specification[Any]) -> str:

@@ -61,7 +61,8 @@ def speculation_row(
     before = engines["on"]._engine.counts()
     seconds, after = median_seconds(runs, args.rounds), engines["on"]._engine.counts()
     speeds = {run: sum(map(len, outputs[run])) / seconds[run] for run in runs}
-    drafts, accepted = after.drafts - before.drafts, after.accepted_drafts - before.accepted_drafts
+    drafts = after.draft_tokens - before.draft_tokens
+    accepted = after.accepted_draft_tokens - before.accepted_draft_tokens
     return [
         name,
         f"{speeds['off']:.1f}",

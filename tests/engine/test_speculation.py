@@ -59,9 +59,9 @@ def test_every_delta_is_the_same_with_and_without_drafts_and_the_cache(make_llm,
     )
     assert ours == pytest.approx(theirs, abs=1e-3)
     counts = fast._engine.counts()
-    assert 0 < counts.accepted_drafts < counts.drafts
+    assert 0 < counts.accepted_draft_tokens < counts.draft_tokens
     assert bool(counts.preemptions) == bool(options)
-    assert not plain._engine.counts().drafts
+    assert not plain._engine.counts().draft_tokens
 
 
 def scripted(text, **fields):
@@ -99,7 +99,7 @@ def test_nothing_is_logged_past_a_stop(make_llm, tmp_path, fields):
             llm = make_llm(speculation=speculation, telemetry=telemetry)
             params = scripted(TEXT, prediction=TEXT, extra_args={"req_id": "a"}, **fields)
             (choice,) = llm.generate("?", params)[0].choices
-        assert bool(llm._engine.counts().accepted_drafts) == speculation
+        assert bool(llm._engine.counts().accepted_draft_tokens) == speculation
         logs.append([json.loads(line).get("token_id") for line in path.read_text().splitlines()])
         assert [token for token in logs[-1] if token is not None] == choice.token_ids
     assert logs[0] == logs[1]
@@ -108,7 +108,7 @@ def test_nothing_is_logged_past_a_stop(make_llm, tmp_path, fields):
 def test_drafts_end_with_the_context(llm):
     (choice,) = llm.generate([7] * (CONTEXT - 9), SamplingParams(allowed_token_ids=[7]))[0].choices
     assert (len(choice.token_ids), choice.finish_reason) == (9, "length")
-    assert llm._engine.counts().accepted_drafts
+    assert llm._engine.counts().accepted_draft_tokens
 
 
 def test_an_engine_with_a_batch_processor_takes_no_drafts(make_llm):
@@ -124,12 +124,12 @@ def test_an_engine_with_a_batch_processor_takes_no_drafts(make_llm):
 
     llm = make_llm([Idle])
     assert llm.generate("?", scripted(TEXT, prediction=TEXT))[0].choices[0].text == TEXT
-    assert not llm._engine.counts().drafts
+    assert not llm._engine.counts().draft_tokens
 
 
 def test_a_prediction_is_checked_and_cut_to_the_context(llm):
     assert len(llm._engine.request("a", SamplingParams(prediction="x" * 10**6)).params.prediction) == CONTEXT
-    with pytest.raises(InvalidRequest, match="prediction: token ids must be"):
+    with pytest.raises(InvalidRequest, match="prediction: must be token ids"):
         llm.generate("a", SamplingParams(prediction=[10**6]))
     with pytest.raises(InvalidRequest, match="prediction: must be text"):
         SamplingParams(prediction={"type": "content"})

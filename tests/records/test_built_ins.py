@@ -180,8 +180,8 @@ def test_after_thinking_replaces_the_requests_own_settings(prompt, output, is_af
         ({"adaptive_target": 1.5}, "adaptive_target"),
         ({"confidence_stop": {}}, "confidence_stop.threshold"),
         ({"confidence_stop": {"threshold": 1, "window": 10**6}}, "confidence_stop.window"),
-        ({"repetition_detection": {"max_pattern_size": 4}}, "min_count must be at least 2"),
-        ({"repetition_detection": {"max_pattern_size": 1000, "min_count": 1000}}, "at most 16,384"),
+        ({"repetition_detection": {"max_pattern_size": 4}}, "must have a min_count of at least 2"),
+        ({"repetition_detection": {"max_pattern_size": 1000, "min_count": 1000}}, "within 16,384"),
         ({"after_thinking": {"seed": 1}}, "after_thinking.seed"),
     ],
 )

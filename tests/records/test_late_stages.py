@@ -144,7 +144,7 @@ def test_a_processor_after_truncation_has_the_last_word(target, settings):
     assert final.support[detail.token_id] and detail.logprob == pytest.approx(-np.log(left), abs=1e-5)
     seen = {"left": left, "largest": final.probabilities.max(), "raw": float(LOGITS[0, 0])}
     assert detail.notes["flatten"] == pytest.approx(seen, abs=1e-5)
-    assert sampler.runs_after_temperature(plain.replace(processors={"flatten": {}}))
+    assert sampler.has_processor_after_temperature(plain.replace(processors={"flatten": {}}))
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)

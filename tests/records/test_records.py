@@ -226,7 +226,7 @@ def test_the_likeliest_tokens_cannot_be_had_without_the_raw_values():
     class Blind(Recorder):
         name, observes_raw = "blind", False
 
-    with pytest.raises(InvalidRequest, match="observed_top needs observes_raw"):
+    with pytest.raises(InvalidRequest, match="observed_top must be 0 when observes_raw is False"):
         sampler_with(Blind).add("a", SamplingParams(processors={"blind": {}}))
 
 

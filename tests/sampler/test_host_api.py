@@ -81,7 +81,7 @@ def test_process_stops_before_the_temperature_and_commits_nothing(new):
 def test_a_processor_that_runs_after_the_temperature_is_only_in_the_final_logits(new):
     sampler, params = new(), SamplingParams(temperature=0.5, processors={"sharpen": {}})
     sampler.add("a", params)
-    assert (sampler.runs_after_temperature(params), sampler.runs_after_temperature(BUSY)) == (True, False)
+    assert sampler.has_processor_after_temperature(params) and not sampler.has_processor_after_temperature(BUSY)
     assert torch.equal(sampler.process(ROW, ["a"]).logits, ROW)
     torch.testing.assert_close(sampler.process(ROW, ["a"], final=True).logits, (ROW * 4).log_softmax(1))
 
@@ -124,13 +124,13 @@ def test_sync_replays_nothing_that_it_keeps(monkeypatch):
     assert [sampler.sync("a", output) for output in ([1, 2, 3], [1, 2, 3, 4, 5])] == [None, None]
 
 
-def test_sync_reads_nothing_before_start():
+def test_sync_does_not_read_the_unchanged_tokens():
     sampler = started(output_ids=[1, 2, 3, 4])
-    sampler.sync("a", [-1, -1, 3, 5, 6], start=2)
+    sampler.sync("a", [-1, -1, 3, 5, 6], unchanged=2)
     assert list(sampler.snapshot("a").output_ids) == [1, 2, 3, 5, 6]
-    for output, start in [([1], 2), ([1] * 9, 6), ([1], -1)]:
-        with pytest.raises(ValueError, match="start must be from 0 to the shorter"):
-            sampler.sync("a", output, start=start)
+    for output, unchanged in [([1], 2), ([1] * 9, 6), ([1], -1)]:
+        with pytest.raises(ValueError, match="unchanged must be from 0 to the shorter"):
+            sampler.sync("a", output, unchanged=unchanged)
 
 
 @pytest.mark.parametrize("output", [[1, 5, -1], [1, SIZE], [1.5], [[1]], "ab", None])
@@ -223,7 +223,10 @@ def test_a_stored_snapshot_opens():
 
 def test_a_snapshot_that_does_not_fit_is_refused_and_leaves_nothing():
     saved = started(output_ids=[SIZE - 1]).snapshot("a")
-    for sampler, message in [(Sampler(SIZE), "must name one of"), (Sampler(5, processors=[Summer]), "output_ids")]:
+    for sampler, message in [
+        (Sampler(SIZE), "must name a registered processor"),
+        (Sampler(5, processors=[Summer]), "output_ids"),
+    ]:
         with pytest.raises(InvalidRequest, match=message):
             sampler.restore("b", saved)
         assert len(sampler) == live_slots(sampler) == 0

@@ -6,6 +6,7 @@ import enum
 import importlib
 import inspect
 import textwrap
+from pathlib import Path
 
 import pydantic
 
@@ -14,7 +15,9 @@ MODULES = ("", ".batch", ".hosts.transformers", ".telemetry", ".testing")
 GIVEN = {"Choice", "Delta", "DenseRow", "Edits", "History", "Receipt", "Report", "Result", "Step", "TokenDetail"}
 GIVEN |= {"DrawnToken", "Processed", "Snapshot", "Trace", "Update", "Verified", "Vocabulary"}
 # Private, as docs/compatibility.md says.
-INTERNAL = {"Telemetry.logs", "Snapshot.random_keys", "Snapshot.observed"}
+INTERNAL = {"Telemetry.logs"}
+# vLLM makes and calls the two classes, and `sample` overrides a method that only llama-cpp-python's loop calls.
+CALLED_BY_HOSTS = {"Processors", "Worker", "Llama.sample"}
 PROTOCOLS = ("__call__", "__contains__", "__enter__", "__len__")
 
 
@@ -22,9 +25,38 @@ def lines():
     for module in (importlib.import_module("logitsmith" + name) for name in MODULES):
         for name in module.__all__:
             yield from _describe(f"{module.__name__}.{name}", getattr(module, name))
-    # These cannot be imported without their host. The live tests call them as the manual does.
     for module in (importlib.import_module(f"logitsmith.hosts.{host}") for host in ("vllm", "llama_cpp", "mlx")):
-        yield from (f"{module.__name__}.{name}" for name in module.__all__)
+        for name in module.__all__:
+            path = f"{module.__name__}.{name}"
+            yield from [path] if name in CALLED_BY_HOSTS else _describe_source(path, definition(module, name))
+
+
+def definition(package, name):
+    """The syntax tree of a function or class that cannot be imported without its host."""
+    trees = (ast.parse(path.read_text("utf-8")) for path in Path(package.__file__).parent.rglob("*.py"))
+    (found,) = (node for tree in trees for node in tree.body if getattr(node, "name", None) == name)
+    return found
+
+
+def _describe_source(path, node):
+    if isinstance(node, ast.FunctionDef):
+        return [path + _source_signature(node)]
+    methods = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
+    members = dict.fromkeys(_stored_attributes(methods["__init__"]), "")
+    members |= {name: _source_signature(method) for name, method in methods.items()}
+    public = [name for name in sorted(members) if _is_public(name) and f"{node.name}.{name}" not in CALLED_BY_HOSTS]
+    return [path + members["__init__"], *(f"{path}.{name}{members[name]}" for name in public)]
+
+
+def _source_signature(function):
+    for node in ast.walk(function.args):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    return f"({ast.unparse(function.args).removeprefix('self').removeprefix(', ')})"
+
+
+def _is_public(name):
+    return not name.startswith("_") or name in PROTOCOLS
 
 
 def _describe(path, value):
@@ -52,7 +84,7 @@ def _members(cls):
     names = {name for name in names if f"{cls.__name__}.{name}" not in INTERNAL}
     if issubclass(cls, pydantic.BaseModel):  # its fields are listed with their ranges, as parameters
         names = {name for name in names - set(cls.model_fields) if not name.startswith("model_")}
-    for name in sorted(name for name in names if not name.startswith("_") or name in PROTOCOLS):
+    for name in sorted(filter(_is_public, names)):
         member = getattr(cls, name, None)
         abstract = " must be written" * getattr(member, "__isabstractmethod__", False)
         yield name + _signature(member) + abstract if inspect.isfunction(member) or inspect.ismethod(member) else name
@@ -61,7 +93,11 @@ def _members(cls):
 def _set_by_constructor(cls):
     if dataclasses.is_dataclass(cls) or not inspect.isfunction(vars(cls).get("__init__")):
         return []
-    nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(cls.__init__))))
+    return _stored_attributes(ast.parse(textwrap.dedent(inspect.getsource(cls.__init__))))
+
+
+def _stored_attributes(tree):
+    nodes = ast.walk(tree)
     return [node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
 
 

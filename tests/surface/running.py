@@ -21,9 +21,11 @@ EVERYTHING = {
     "temperature": 0,
     "prompt_logprobs": 1,
     "stats": True,
+    "return_sampling_mask": True,
     "processors": {"golden_token_injector": {"expected_token_ids": [1, 2]}},  # which leaves notes
     "extra_args": {"req_id": "a"},
 }
+SEARCH = {"max_tokens": 2, "seed": 0, "search": {"method": "best_of", "samples": 2}}  # for `score`
 BODIES = {
     "/v1/completions": {"prompt": "hi!", "logprobs": 1},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "hi"}], "logprobs": True, "top_logprobs": 1},
@@ -47,10 +49,15 @@ def server(folder):
 def reply_fields(client):
     for route, own in BODIES.items():
         body = EVERYTHING | own | {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        yield from _listed(f"reply {route}", [client.post(route, json=body).raise_for_status().json()])
+        search = SEARCH | {key: value for key, value in own.items() if key in ("prompt", "messages")}
+        replies = [client.post(route, json=each).raise_for_status().json() for each in (body, search)]
+        yield from _listed(f"reply {route}", replies)
         stream = client.post(route, json=body | {"stream": True, "stream_options": {"include_usage": True}})
         events = [line.removeprefix("data: ") for line in stream.text.splitlines() if line.startswith("data: {")]
         yield from _listed(f"chunk {route}", map(json.loads, events))
+    plain = {"prompt": "hi!", "max_tokens": 2}
+    ours, llama_cpps = (client.post(route, json=plain).json() for route in ("/v1/completions", "/completion"))
+    yield from (f"reply /completion also {name}" for name in sorted(llama_cpps.keys() - ours.keys()))
     for route in ("/health", "/v1/models"):
         yield from _listed(f"reply {route}", [client.get(route).json()])
     yield from _listed("refusal", [client.post("/v1/completions", json={}).json()])
@@ -65,8 +72,10 @@ def metrics(client):
 
 def written_fields(folder):
     requests, results, records = (folder / f"{name}.jsonl" for name in ("requests", "results", "records"))
-    requests.write_text(json.dumps(EVERYTHING | BODIES["/v1/completions"]))
-    _run("generate", folder / "model", "--input", requests, "--output", results, "--telemetry-file", records)
+    lines = [EVERYTHING | BODIES["/v1/completions"], SEARCH | {"prompt": ["a", "b"], "custom_id": "c", "label": 1}]
+    requests.write_text("\n".join(map(json.dumps, lines)))
+    files = "--input", requests, "--output", results, "--telemetry-file", records
+    _run("generate", folder / "model", *files, "--keep", "label")
     yield from _listed("result", map(json.loads, results.read_text("utf-8").splitlines()))
     yield from _listed("telemetry", map(json.loads, records.read_text("utf-8").splitlines()))
     yield from _listed(
@@ -92,7 +101,8 @@ def _listed(label, values):
 def _leaves(value, path=""):
     if isinstance(value, dict) and value:
         for key, item in value.items():
-            yield from _leaves(item, f"{path}.{key if key.isidentifier() else '*'}")  # other keys are tokens
+            is_field = key.isidentifier() and path != ".kept"  # other keys are tokens, or the user's columns
+            yield from _leaves(item, f"{path}.{key if is_field else '*'}")
     elif isinstance(value, list) and value:
         for item in value:
             yield from _leaves(item, path + "[]")

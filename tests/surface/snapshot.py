@@ -1,10 +1,12 @@
 """All that is public, one fact to a line. `python -m tests.surface.snapshot` rewrites snapshot.txt."""
 
+import ast
 import enum
 import importlib
 import json
 import re
 import tempfile
+import tomllib
 import typing
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import typer.main
 
 from logitsmith import SamplingParams
 from logitsmith.cli import _application, _program
+from logitsmith.hosts import sglang
 from logitsmith.hosts.vllm.config import VllmSettings
 from logitsmith.registry.loading import GROUP
 from logitsmith.registry.registry import Registry
@@ -105,7 +108,12 @@ def _settings():
     named |= {f"LOGITSMITH_{name.upper()}" for name in VllmSettings.model_fields}
     yield from (f"environment {name}" for name in sorted(named))
     yield from _fields("vllm setting", VllmSettings.model_json_schema())
+    for field in python_names.definition(sglang, "SglangSettings").body:  # only those that vLLM lacks
+        yield f"sglang setting {ast.unparse(field)}"
     yield f"entry-point group {GROUP}"
+    project = tomllib.loads((SOURCE.parent / "pyproject.toml").read_text("utf-8"))["project"]
+    yield from (f"entry point {name} in {group}" for group, names in project["entry-points"].items() for name in names)
+    yield from (f"extra {name}" for name in project["optional-dependencies"] if name != "dev")
 
 
 def _routes(client):

@@ -42,8 +42,8 @@ class Counts:
     prompt_tokens: int
     generated_tokens: int  # also those that a search has thrown away
     preemptions: int
-    drafts: int
-    accepted_drafts: int
+    draft_tokens: int
+    accepted_draft_tokens: int
 
 
 class Engine:

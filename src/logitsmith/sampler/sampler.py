@@ -39,7 +39,7 @@ from logitsmith.sampler.pipeline.pipeline import Pipeline
 from logitsmith.sampler.pipeline.verify import Verifier
 from logitsmith.sampler.random_stream import RandomStream
 from logitsmith.sampler.sequence import Sequence
-from logitsmith.sampler.snapshot import Snapshot
+from logitsmith.sampler.snapshot import Snapshot, saved_state
 from logitsmith.sampler.step import Processed, Step
 from logitsmith.sampler.verified import Verified
 from logitsmith.sampler.warm_up import take_first_steps
@@ -123,8 +123,8 @@ class Sampler:
         """Check the parameters and start their slow preparation. Once the future is done, `add` will not block."""
         return self._admission.prepare(params)
 
-    def runs_after_temperature(self, params: SamplingParams) -> bool:
-        """Whether the request has a processor that runs after it, which `process` runs only if told `final`."""
+    def has_processor_after_temperature(self, params: SamplingParams) -> bool:
+        """Whether one of the request's processors runs after the temperature. `process` then needs `final=True`."""
         return self._dense.any_after_temperature(use.processor for use in self._registry.resolve(params))
 
     def add(
@@ -156,10 +156,10 @@ class Sampler:
         """Admit a sequence from any sampler's snapshot. Without a new `seed` it goes on just as the original would."""
         if not isinstance(snapshot, Snapshot):
             raise TypeError(f"snapshot must be what Sampler.snapshot returns, got {type(snapshot).__name__}")
-        stream = RandomStream(snapshot.choice, snapshot.random_keys)
+        stream, observed = saved_state(snapshot)
         if (seed := _new_seed(seed)) is not None:
             stream.reseed(seed, len(snapshot.output_ids))
-        self._admit(request_id, snapshot.params, snapshot.prompt_ids, snapshot.output_ids, stream, snapshot.observed)
+        self._admit(request_id, snapshot.params, snapshot.prompt_ids, snapshot.output_ids, stream, observed)
 
     def remove(self, request_id: Hashable) -> None:
         """Forget a sequence, if it is here. It may come back through `add` or `restore`."""
@@ -247,7 +247,7 @@ class Sampler:
         """Exactly what `step` would draw from, as float32 [rows, vocab]. A row that would fail is all zeros."""
         return self._pipeline.export(*self._checked(logits, request_ids, drafts), Stage.FINAL).logits
 
-    def log_logits(self, logits: Logits, request_ids: Iterable[Hashable]) -> None:
+    def write_telemetry(self, logits: Logits, request_ids: Iterable[Hashable]) -> None:
         """Write each logged row's telemetry now, for a host that draws the token and may never say which it was."""
         logits, sequences, _ = self._checked(logits, request_ids, None)
         if rows := [row for row, sequence in enumerate(sequences) if sequence.plan.log_target]:
@@ -275,21 +275,21 @@ class Sampler:
         self._observer.log_new_tokens(sequences)
         return {sequence.id: sequence.error for sequence in sequences if sequence.error}
 
-    def sync(self, request_id: Hashable, output_ids: abc.Sequence[int], *, start: int = 0) -> str | None:
+    def sync(self, request_id: Hashable, output_ids: abc.Sequence[int], *, unchanged: int = 0) -> str | None:
         """Make the output equal `output_ids`: keep the common prefix, and commit the rest.
 
         Returns the cause if a processor refuses a token. A sequence that had failed starts afresh from these tokens.
-        A caller who knows that the first `start` tokens are equal spares the time of comparing them.
+        `unchanged` is how many tokens at the start the caller knows to be equal, so that they are not compared.
         """
         sequence = self._up_to_date(request_id)
-        if start and not 0 < start <= min(len(sequence.output), len(output_ids)):
-            raise ValueError(f"start must be from 0 to the shorter output's length, got {start}")
-        given = token_array(output_ids[start:] if start else output_ids, self.vocabulary.size, "output_ids")
-        kept = start + common_length(sequence.output[start:], given)
+        if unchanged and not 0 < unchanged <= min(len(sequence.output), len(output_ids)):
+            raise ValueError(f"unchanged must be from 0 to the shorter output's length, got {unchanged}")
+        given = token_array(output_ids[unchanged:] if unchanged else output_ids, self.vocabulary.size, "output_ids")
+        kept = unchanged + common_length(sequence.output[unchanged:], given)
         dropping = len(sequence.output) - kept
         with UndoOnInterrupt([sequence], dropping=dropping):
             sequence.rewind_to(kept)  # with nothing to drop too, since this is what revives a failed sequence
-            commit_lists(self._state, {sequence: given[kept - start :]})
+            commit_lists(self._state, {sequence: given[kept - unchanged :]})
         if dropping:
             self._observer.rewind(sequence, kept)
         if sequence.plan.log_target:

@@ -171,5 +171,5 @@ def _observed_top(instance: ProcessorInstance) -> int:
         problem = ValueError(f"observed_top must be from 0 to {limits.MAX_LOGPROBS}, got {brief(count)}")
         raise refusal_by(instance.cls, problem)
     if count and not instance.cls.observes_raw:
-        raise refusal_by(instance.cls, ValueError("observed_top needs observes_raw"))
+        raise refusal_by(instance.cls, ValueError("observed_top must be 0 when observes_raw is False"))
     return count if instance.cls.observes_raw else NONE

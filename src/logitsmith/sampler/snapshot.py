@@ -8,6 +8,7 @@ from typing import Any
 from logitsmith.contracts.records import Records, RecordStore
 from logitsmith.params import SamplingParams
 from logitsmith.sampler.observations import Observation, Observations, SavedObservations
+from logitsmith.sampler.random_stream import RandomStream
 
 _VERSION = 2  # version 1 had no observations
 
@@ -20,25 +21,30 @@ class Snapshot:
     prompt_ids: "array[int]" = field(repr=False)
     output_ids: "array[int]" = field(repr=False)
     choice: int
-    random_keys: tuple[tuple[int, int], ...]  # each key of the random stream, after the position where it starts
-    observed: SavedObservations | None = field(default=None, repr=False)
+    _random_keys: tuple[tuple[int, int], ...] = field(repr=False)  # each key, after the position where it starts
+    _observed: SavedObservations | None = field(default=None, repr=False)
 
     @property
     def records(self) -> Mapping[str, Sequence[Any]]:
         """The `history.records` of each of the request's processors that observes tokens, by its name."""
-        stores = self.observed.observations.records if self.observed else {}
+        stores = self._observed.observations.records if self._observed else {}
         return {name: Records(store, self.output_ids) for name, store in stores.items()}
 
     @property
     def uncommitted_ids(self) -> list[int]:
         """What the last step drew for observing processors and did not commit. Committing these keeps their records."""
-        return self.observed.observations.drawn_ids() if self.observed else []
+        return self._observed.observations.drawn_ids() if self._observed else []
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only the parameters that were given are stored, so that a later release with more of them can load it."""
         given = self.params.model_dump(exclude_unset=True)
-        rest = self.prompt_ids, self.output_ids, self.choice, self.random_keys
-        return load, (_VERSION, type(self.params), given, *rest, self.observed and _as_data(self.observed))
+        rest = self.prompt_ids, self.output_ids, self.choice, self._random_keys
+        return load, (_VERSION, type(self.params), given, *rest, self._observed and _as_data(self._observed))
+
+
+def saved_state(snapshot: Snapshot) -> tuple[RandomStream, SavedObservations | None]:
+    """A new copy of its random stream, and its observations. Not a method, as only `Sampler.restore` has use for it."""
+    return RandomStream(snapshot.choice, snapshot._random_keys), snapshot._observed  # noqa: SLF001
 
 
 def load(version: int, params_class: type[SamplingParams], given: dict[str, Any], *rest: Any) -> Snapshot:

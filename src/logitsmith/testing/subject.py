@@ -121,7 +121,7 @@ class Subject:
 
     def _claims_invariance(self) -> bool:
         if self.is_batch:
-            return self._samplers[False].runs_after_temperature(self.labelled(self.variants[0])[0])
+            return self._samplers[False].has_processor_after_temperature(self.labelled(self.variants[0])[0])
         return bool(getattr(self.processor, "argmax_invariant", False))
 
 

@@ -49,7 +49,7 @@ def choose_handover(sampler: Sampler, params: SamplingParams, host_fields: Itera
     by_host = changed_fields(params, host_fields)
     if any(name in by_host for name in PENALTIES):  # the host's would come after our processors, and not before
         return Handover.TOKEN
-    late_processor = sampler.runs_after_temperature(params)
+    late_processor = sampler.has_processor_after_temperature(params)
     host_can_finish = not late_processor and not changed_fields(params, _SHAPING.difference(host_fields))
     if host_can_finish or ("temperature" in by_host and params.temperature == 0):
         return Handover.LOGITS

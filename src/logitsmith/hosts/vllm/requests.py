@@ -1,7 +1,6 @@
 """One of vLLM's requests, as both routes hold it."""
 
 import dataclasses
-from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,10 +9,8 @@ from logitsmith.hosts.common.preemption import Saved
 from logitsmith.hosts.vllm.searching.messages import ticket_of
 from logitsmith.hosts.vllm.shared import SharedSampler, describe, logger
 from logitsmith.params import SamplingParams
-from logitsmith.sampler import Snapshot
+from logitsmith.params.sampling import with_valid
 from logitsmith.text.stops import StopChecker
-
-_NEW = Snapshot(SamplingParams(), array("i"), array("i"), choice=0, random_keys=())
 
 
 class VllmRequest:
@@ -27,29 +24,33 @@ class VllmRequest:
         endings = [vllm_params.eos_token_id, *self._sampler.vocabulary.eos_token_ids, *vllm_params.stop_token_ids]
         self.eos = next((token for token in endings if token is not None), 0)  # the token that we end it with
         # Drawn before anything can fail, or a fault on one rank would shift that rank's seeds for all later requests.
-        self._seed = shared.seeds.getrandbits(63)
+        seed = shared.seeds.getrandbits(63)
         self.error: str | None = None
         self._logged_error: str | None = None
         self._stops: StopChecker | None = None
         self.digest = b""  # needed only where vLLM does not say which request has come back
-        self.params = SamplingParams()
+        self.params = self._seeded_params = SamplingParams()
         self.ticket = ticket_of(vllm_params)  # of a search's job, which then draws its tokens and holds its state
         if self.ticket is None:
             with self._failing_on_error():
                 self.params = translate(vllm_params)
-                self._sampler.prepare(self.params)
+                self._seeded_params = with_valid(self.params, seed=seed) if self.params.seed is None else self.params
+                self._sampler.prepare(self._seeded_params)
         self.req_id = (self.params.extra_args or {}).get("req_id")  # not None if the request is logged
 
     def admit(self, prompt: list[int], output: list[int], saved: Saved | None) -> None:
         """Put the request in the sampler, once its tokens can be read. `saved` is from before a preemption."""
         with self._failing_on_error():
             tokens: dict[str, Any] = {"prompt_ids": prompt, "output_ids": output}
-            snapshot = dataclasses.replace(saved.stream if saved else _NEW, params=self.params, **tokens)
+            if saved is None:
+                self._sampler.add(self, self._seeded_params, **tokens)
+                if output and self._sampler.snapshot(self).records:
+                    self.fail("its processors' records were lost while vLLM had preempted it")
+                return
+            snapshot = dataclasses.replace(saved.stream, params=self._seeded_params, **tokens)
             # One that comes back has a new seed too, as a false match with its twin would otherwise draw the same.
-            self._sampler.restore(self, snapshot, seed=self._seed if self.params.seed is None else self.params.seed)
-            if saved is None and output and self._sampler.snapshot(self).records:
-                self.fail("its processors' records were lost while vLLM had preempted it")
-            elif saved and output[-1:] == [self.eos]:
+            self._sampler.restore(self, snapshot, seed=self._seeded_params.seed)
+            if output[-1:] == [self.eos]:
                 self.error = saved.error
 
     @property
@@ -60,9 +61,9 @@ class VllmRequest:
         """What it needs if vLLM preempts it. None if it was never admitted."""
         return Saved.of(self._sampler.snapshot(self), self.digest, self.error) if self in self._sampler else None
 
-    def sync(self, output: list[int], start: int = 0) -> None:
+    def sync(self, output: list[int], unchanged: int = 0) -> None:
         with self._failing_on_error():
-            if cause := self._sampler.sync(self, output, start=start):
+            if cause := self._sampler.sync(self, output, unchanged=unchanged):
                 self.fail(cause)
 
     def has_stopped(self, output: list[int]) -> bool:

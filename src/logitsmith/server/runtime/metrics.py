@@ -62,8 +62,8 @@ class _EngineCollector(Collector):
             ("prompt_tokens", "Prompt tokens taken in."),
             ("generated_tokens", "Tokens generated, also those that a search threw away."),
             ("preemptions", "Sequences that gave way when the KV cache was full."),
-            ("drafts", "Draft tokens offered to the model."),
-            ("accepted_drafts", "Draft tokens that were kept."),
+            ("draft_tokens", "Draft tokens offered to the model."),
+            ("accepted_draft_tokens", "Draft tokens that were kept."),
         ):
             total = getattr(counts, name) - getattr(self._start, name)
             yield CounterMetricFamily(f"logitsmith_{name}", description, total)

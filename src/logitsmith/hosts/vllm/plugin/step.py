@@ -48,7 +48,7 @@ class PluginRequest(VllmRequest):
         if self.error or self.has_stopped(output):
             return False
         if self in self._sampler:
-            self.sync(output, start=max(min(self.synced_length, len(output)) - 1, 0))  # vLLM changes only the end
+            self.sync(output, unchanged=max(min(self.synced_length, len(output)) - 1, 0))  # vLLM changes only the end
         else:
             # The V2 interface never says that a request has left, so its old object may still be open.
             others = (saved for each in self._open_requests if each.may_lead_to(output) and (saved := each.save()))
@@ -163,7 +163,7 @@ class PluginStep:
         sampler = self._sampler
         with rows_together(logits, list(logged), sampler.vocabulary.size, sampler.max_rows_at_once) as (given, rows):
             try:
-                sampler.log_logits(given, [logged[row] for row in rows])
+                sampler.write_telemetry(given, [logged[row] for row in rows])
                 sampler.flush()
             except Exception as error:
                 describe(error)  # the records are lost, but the tokens need not be

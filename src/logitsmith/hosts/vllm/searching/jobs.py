@@ -109,8 +109,8 @@ class SearchJobs:
                 self._sampler.add(self, parsed[text], prompt_ids=prompt)
             except InvalidRequest as error:
                 return position, str(error), error.field
+            self._starts.append(self._sampler.snapshot(self))  # a first job's seed replaces its whole random stream
             self._sampler.remove(self)
-            self._starts.append(Snapshot(parsed[text], array("i", prompt), array("i"), 0, ()))
         return None
 
     def _submit(self, orders: list[list[Any]], kept: list[str]) -> None:

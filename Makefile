@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 # The tests start many processes, which need their bytecode kept and must not spin while another wants the core.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q --numprocesses 2
 
-.PHONY: demo test test-builds test-clients valkey lint bench
+.PHONY: demo test test-browser test-builds test-clients valkey lint bench
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed valkey
-	$(PYTEST) --dist loadgroup -m "not builds and not clients"
+	$(PYTEST) --dist loadgroup -m "not browser and not builds and not clients"
+
+test-browser: $(VENV)/installed
+	$(PYTEST) --dist loadfile -m browser tests/server/browser
 
 test-builds: $(VENV)/installed
 	$(PYTEST) --dist loadfile -m builds

@@ -17,6 +17,14 @@ _STREAMING = ("stream", "stream_options")  # a result is always written whole
 
 class LineBody(Body):
     _req_id: str | None = None
+    _output_ids: Any = None
+
+    def continue_from(self, output_ids: Any) -> None:
+        """A line may have `output_ids`, though no body of an HTTP request can."""
+        self._output_ids = output_ids
+
+    def output_ids(self) -> Any:
+        return self._output_ids
 
     def log_as(self, req_id: str) -> None:
         """The name must be in the parameters before they are prepared, or the preparation would be done twice."""

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-from logitsmith.chat import Turn
 from logitsmith.cli import _batch_format as batch_format
 from logitsmith.cli._bodies import Chat, LineBody, PlainCompletion, is_batch_line, parse_body
 from logitsmith.cli._options import with_req_id
@@ -11,12 +10,11 @@ from logitsmith.cli._request_file import RequestLine
 from logitsmith.cli._result_file import result_json
 from logitsmith.contracts import Vocabulary
 from logitsmith.engine import Choice, Delta, Engine, Request, Result
-from logitsmith.engine.results import RefusedDelta, abandon, add_delta, empty_result
+from logitsmith.engine.results import RefusedDelta, add_delta, empty_result
 from logitsmith.params import InvalidRequest
 from logitsmith.server.openai.protocol import Body, CompletionRequest
 from logitsmith.server.openai.replies import ChatReply, CompletionReply, Reply
 from logitsmith.server.openai.request_builder import RequestBuilder
-from logitsmith.text.prompts import PromptEncoder, room_for_output
 
 
 class Job:
@@ -61,7 +59,6 @@ class JobBuilder:
         self._engine, self._model, self._vocabulary = engine, model, engine.sampler.vocabulary
         self._is_logged = engine.sampler.telemetry is not None
         self._builder = RequestBuilder(engine)
-        self._encoder = PromptEncoder(self._vocabulary, engine.context)
 
     def job(self, line: RequestLine) -> Job:
         """Raises `InvalidRequest`. A line that the engine takes as it stands means what it would to `LLM.generate`.
@@ -79,9 +76,8 @@ class JobBuilder:
         return Job(line, [request])
 
     def _from_body(self, line: RequestLine, body: LineBody) -> Job:
-        reply, output_ids = _reply(body, self._model, self._vocabulary), line.fields.get("output_ids")
-        if output_ids is not None and isinstance(body, Chat):  # a turn with tools or reasoning refuses them
-            Turn.of(reply.prompts[0] | {"output_ids": output_ids}, body.params, self._vocabulary)
+        reply = _reply(body, self._model, self._vocabulary)
+        body.continue_from(line.fields.get("output_ids"))
         if self._is_logged and len(reply.prompts) == 1:  # a log has one prompt
             body.log_as(line.key)
         try:
@@ -90,19 +86,8 @@ class JobBuilder:
             raise InvalidRequest(_reworded(error, body)) from None
         # With no groups, the lines run in the file's order.
         requests = [dataclasses.replace(request, group=None) for request in requests]
-        if output_ids is not None:
-            requests = [self._continued(request, output_ids) for request in requests]
         reply.requests = requests
         return Job(line, requests, reply)
-
-    def _continued(self, request: Request, output_ids: Any) -> Request:
-        try:
-            _, checked = self._encoder.encode({"prompt": request.prompt_ids, "output_ids": output_ids})
-            room_for_output(self._engine.context, request.prompt_ids, checked, request.params)
-        except InvalidRequest:
-            abandon([request])
-            raise
-        return dataclasses.replace(request, output_ids=checked)
 
 
 def _plain_body(line: RequestLine, vocabulary: Vocabulary) -> LineBody:

@@ -5,11 +5,12 @@ The token is drawn first, as in any step. The row is then replayed on the host, 
 
 import codecs
 from itertools import pairwise
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 
+from logitsmith.contracts.records import unpack
 from logitsmith.kernels.backend import Outcome
 from logitsmith.kernels.layout import NONE
 from logitsmith.kernels.portable import Trace
@@ -48,6 +49,8 @@ class Explanation(TypedDict):
     candidates: list[Candidate]  # the model's likeliest first; the drawn token is always among them
     drawn: int  # an index into them
     stages: list[StageReport]  # "model" first; the last is the distribution drawn from
+    records: dict[str, Any]  # by the name of each processor that kept one
+    stopped_by: str | None  # the processor that made this token the last
 
 
 def add_notes(logits: Tensor, state: State, inputs: StepInputs, outcome: Outcome) -> None:
@@ -56,8 +59,7 @@ def add_notes(logits: Tensor, state: State, inputs: StepInputs, outcome: Outcome
         if (token := int(outcome.tokens[row])) != NONE:
             with torch.no_grad():
                 stages = _replay_stages(Replay(logits, state, inputs, row))
-            explanation = _explanation(stages, token, inputs.layout.owners[row], remarks(inputs, row))
-            inputs.notes.setdefault(row, {})[NOTE] = explanation
+            inputs.notes.setdefault(row, {})[NOTE] = _explanation(stages, token, inputs, row)
 
 
 class _AfterStage(NamedTuple):
@@ -85,7 +87,8 @@ def _after_stage(name: str, given: Tensor, trace: Trace) -> _AfterStage:
     return _AfterStage(name, trace.probabilities(), alive, given.isfinite() & ~alive, shifts, temperature)
 
 
-def _explanation(stages: list[_AfterStage], token: int, sequence: Sequence, said: dict[str, str]) -> Explanation:
+def _explanation(stages: list[_AfterStage], token: int, inputs: StepInputs, row: int) -> Explanation:
+    sequence, said, observation = inputs.layout.owners[row], remarks(inputs, row), inputs.observed.get(row)
     model = stages[0].probabilities
     ids = sorted({token, *_notable(stages)}, key=lambda each: (-float(model[each]), each))
     return {
@@ -93,6 +96,8 @@ def _explanation(stages: list[_AfterStage], token: int, sequence: Sequence, said
         "candidates": [{"id": each, "text": _bytes(sequence, each).decode(errors="backslashreplace")} for each in ids],
         "drawn": ids.index(token),
         "stages": [_report(stage, ids, model, said.get(stage.name, "")) for stage in stages],
+        "records": {name: unpack(record) for name, record in observation.records.items()} if observation else {},
+        "stopped_by": observation.stop[0] if observation and observation.stop else None,
     }
 
 

@@ -44,6 +44,12 @@ class Replay:
             yield name, self._given
             self._given = self.trace.logits
 
+    def final_probabilities(self) -> Tensor:
+        """The distribution that the step drew from."""
+        for _ in self:
+            pass
+        return self.trace.probabilities()
+
     def _stages(self) -> Iterator[str]:
         sparse = [instance.name for instance in self._sequence.sparse]
         yield from self._masks([name for name in sparse if name in _MASKING_FIELDS])

@@ -34,7 +34,7 @@ class TokenObserver:
             outcome.values[layout.hidden_stats_rows, _LOGIT:] = np.nan
         tops, observed = self._measure(logits, inputs, tokens, values), {}
         for row in layout.observed_rows:
-            if tokens[row] == NONE:
+            if tokens[row] == NONE or values[row][_SAMPLED] == -np.inf:  # a chosen token that no draw could give
                 continue
             try:
                 observed[row] = _observe(inputs, row, tokens[row], values[row], tops.get(row))

@@ -14,7 +14,7 @@ from logitsmith.kernels.backend import Backend, Outcome, is_cpu_kernel
 from logitsmith.kernels.layout import NONE, Stage
 from logitsmith.kernels.portable import PortableBackend
 from logitsmith.kernels.state import MAX_LAG, State
-from logitsmith.sampler.observers import explain
+from logitsmith.sampler.observers import chosen, explain
 from logitsmith.sampler.observers.telemetry import TelemetryObserver
 from logitsmith.sampler.pipeline.backlog import Backlog
 from logitsmith.sampler.pipeline.commit import UndoOnInterrupt, commit_tokens
@@ -131,6 +131,7 @@ class Pipeline:
     def observe(self, logits: torch.Tensor, inputs: StepInputs, outcome: Outcome) -> None:
         """All that comes between the draw and the commit."""
         if inputs.layout.has_work_after_draw:
+            chosen.replace_draws(logits, self._state, inputs, outcome)
             if inputs.layout.observed_rows:
                 self._tokens.run(logits, inputs, outcome)
             inputs.sampling_masks = sampling_masks(self._backend, logits, self._state, inputs)

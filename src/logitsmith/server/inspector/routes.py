@@ -12,15 +12,11 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from logitsmith.contracts import Processor, TokenDetail
 from logitsmith.contracts.chat import has_chat_template
 from logitsmith.engine import Delta
-from logitsmith.params import InvalidRequest, SamplingParams
-from logitsmith.params.errors import refusal
-from logitsmith.sampler.observers.explained import NOTE, Explained
-from logitsmith.server.openai.chat_request import ChatRequest
-from logitsmith.server.openai.protocol import Body, CompletionRequest
+from logitsmith.params import SamplingParams
+from logitsmith.sampler.observers.explained import NOTE
+from logitsmith.server.inspector.requests import InspectedChat, InspectedCompletion
 from logitsmith.server.openai.replies import Json, Reply
 from logitsmith.server.runtime.service import Service
-
-MAX_CHOICES = 8  # explaining is slow, and the engine does it for only one row in each step
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _POLICY = (
@@ -66,11 +62,11 @@ def _data(service: Service) -> APIRouter:
 
     @router.post("/completions")
     async def complete(request: Request) -> Response:
-        return await service.answer(request, _Completion, _Reply)
+        return await service.answer(request, InspectedCompletion, _Reply)
 
     @router.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        return await service.answer(request, _Chat, _Reply)
+        return await service.answer(request, InspectedChat, _Reply)
 
     return router
 
@@ -94,29 +90,12 @@ def _processor(processor: type[Processor]) -> Json:
     return {"name": processor.name, "description": summary, "always": processor.always, "config": config}
 
 
-class _Explaining(Body):
-    def engine_params(self) -> SamplingParams:
-        if self.params.search:
-            message = "search: the inspector explains single draws, not a search; Copy as curl gives a request for it"
-            raise InvalidRequest(message, "search")
-        if (choices := len(self.prompts()) * self.params.n) > MAX_CHOICES:
-            raise refusal("n", choices, f"the inspector explains at most {MAX_CHOICES} choices at a time")
-        return Explained.of(self.params)
-
-
-class _Completion(_Explaining, CompletionRequest):
-    pass
-
-
-class _Chat(_Explaining, ChatRequest):
-    pass
-
-
 class _Reply(Reply):
     id_prefix = whole_object = chunk_object = "inspection"
 
     def _content(self, delta: Delta, index: int, position: int, first: bool) -> Json:
-        return {"tokens": map(_token, delta.details)}
+        explained = [detail for detail in delta.details if NOTE in detail.notes]
+        return {"token_ids": delta.token_ids, "tokens": map(_token, explained), "score": delta.score}
 
     def _extras(self, delta: Delta) -> Json:
         return {}

@@ -8,6 +8,7 @@ import pydantic
 from pydantic import Field, SkipValidation
 
 from logitsmith.contracts import Vocabulary
+from logitsmith.engine import Request
 from logitsmith.params import InvalidRequest, SamplingParams
 from logitsmith.params.bulk import field_keys, limit_unknown_keys
 from logitsmith.params.errors import collecting, combined, faults_of, from_validation_error, refusal
@@ -102,6 +103,14 @@ class Body(OtherClients):
         """`params`, with whatever else the reply needs of the engine."""
         return self.params
 
+    def output_ids(self) -> Any:
+        """The tokens that each choice continues from, or None. The engine checks them."""
+        return None
+
+    def engine_request(self, request: Request) -> Request:
+        """A checked request, as the engine is to run it."""
+        return request
+
     def reworded(self, message: str, field: str | None) -> tuple[str, str | None]:
         """A refusal of a parameter, under the name that the client gave it."""
         return self._client_names.reworded(message, field)
@@ -135,12 +144,12 @@ class Body(OtherClients):
         with collecting(faults):
             for name, parameter, value in self._aliases():
                 if rival := fields.merge(name, parameter, value):
-                    allowed = f"must not be given beside a different {rival}"
+                    allowed = f"must agree with {rival}, which sets the same parameter"
                     faults.append(refusal(name, getattr(self, name, value), allowed))
 
     def _check_best_of(self) -> None:
         if self.best_of > self._params.n:
-            allowed = 'more than n is not supported here; use search, with the method "best_of"'
+            allowed = 'must be at most n (to choose among more, use search with the method "best_of")'
             raise refusal("best_of", self.best_of, allowed)
 
     def _set_lengths(self, *, has_max_tokens: bool) -> None:

@@ -1,6 +1,5 @@
 """From a checked body to the engine's requests. This is the slow part of admission, and runs off the event loop."""
 
-import dataclasses
 import hashlib
 from typing import Any
 
@@ -12,7 +11,6 @@ from logitsmith.params.bulk import holds_more_items
 from logitsmith.params.errors import refusal
 from logitsmith.params.sampling import sequence_count
 from logitsmith.params.turns import give_way, to_json
-from logitsmith.sampler.observers.explained import Explained
 from logitsmith.server.openai.protocol import Body, CompletionRequest
 from logitsmith.text.prompts import PromptEncoder
 
@@ -32,13 +30,16 @@ class RequestBuilder:
     def requests(self, body: Body, prompts: list[Any], reply_id: str) -> list[Request]:
         """One for each prompt, all in one group. All are checked before any starts."""
         params, reply_format, prompt_ids = body.engine_params(), None, None
-        if turn := Turn.of(prompts[0], params, self._engine.sampler.vocabulary):  # a chat has only one prompt
+        output_ids = body.output_ids()
+        # A chat has only one prompt. Its turn is shown `output_ids`, since one with tools or reasoning refuses them.
+        chat = prompts[0] | {"output_ids": output_ids} if isinstance(prompts[0], dict) else None
+        if turn := Turn.of(chat, params, self._engine.sampler.vocabulary):
             prompt_ids = self._prompt_ids(turn.prompt, body)
             params, reply_format = turn.reply_to(prompt_ids)
         # Made here, the parameters are one object for all prompts, and so have one plan in the sampler.
         params = self._engine.params_for(prompts[0], params)
         if len(prompts) > 1 and (key := (params.extra_args or {}).get("req_id")) is not None:
-            raise refusal("extra_args.req_id", key, "names the log of one prompt, so it cannot go with a list of them")
+            raise refusal("extra_args.req_id", key, "cannot be used with several prompts, since it names one log")
         salt = _salt_text(body.cache_salt)
         requests: list[Request] = []
         try:
@@ -47,17 +48,15 @@ class RequestBuilder:
                 request_id = f"{reply_id}-{position}" if len(prompts) > 1 else reply_id
                 ids = [self._shared_ids[token_id] for token_id in prompt_ids or self._prompt_ids(prompt, body)]
                 ready = requests[0].ready if requests else None  # a preparation that has failed would be begun again
-                salted = {"prompt": ids, "cache_salt": salt}
-                requests.append(self._engine.request(salted, params, request_id, reply_id, ready, reply_format))
+                fields = {"prompt": ids, "output_ids": output_ids, "cache_salt": salt}
+                requests.append(self._engine.request(fields, params, request_id, reply_id, ready, reply_format))
             _check_reply_size(requests)
         except BaseException as error:
             abandon(requests)
             if isinstance(error, InvalidRequest) and error.field == "prompt" and len(prompts) > 1:
                 raise InvalidRequest(f"{error} (in prompt {len(requests)})", error.field) from None
             raise
-        if isinstance(params, Explained):
-            return [dataclasses.replace(request, is_slow=True) for request in requests]
-        return requests
+        return [body.engine_request(request) for request in requests]
 
     def _prompt_ids(self, prompt: Any, body: Body) -> list[int]:
         special = isinstance(body, CompletionRequest) and body.add_special_tokens
@@ -91,5 +90,5 @@ def _check_reply_size(requests: list[Request]) -> None:
     if (entries := sequence_count(params) * generated + params.n * scored) > limits.MAX_REPLY_LOGPROBS:
         field = "logprobs" if params.logprobs else "prompt_logprobs"
         owners = "the search's sequences" if params.search else "all choices"
-        allowed = f"times the tokens of {owners} must be at most {limits.MAX_REPLY_LOGPROBS:,} (set max_tokens)"
+        allowed = f"must give at most {limits.MAX_REPLY_LOGPROBS:,} entries for {owners} (lower it or max_tokens)"
         raise refusal(field, entries, allowed)

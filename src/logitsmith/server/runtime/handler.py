@@ -168,7 +168,7 @@ class Handler:
 def _check_bias_count(biases: object, vocabulary_size: int) -> None:
     """The sampler would refuse these too, but only after copies of the dict, each of which holds the GIL to its end."""
     if isinstance(biases, dict) and len(biases) > vocabulary_size:
-        message = f"logit_bias: {len(biases):,} entries exceed the vocabulary's {vocabulary_size:,} tokens"
+        message = f"logit_bias: must have at most {vocabulary_size:,} entries, one for each token, got {len(biases):,}"
         raise InvalidRequest(message, "logit_bias")
 
 

@@ -150,4 +150,4 @@ def _never_fits(params: SamplingParams, count: int, capacity: int) -> ApiError:
     field = name = "n"
     if params.search and sequence_count(params) > params.n:
         field, name = "search", f"search.{_SEARCH_SIZES[params.search.method]}"
-    return ApiError(400, f"{name}: the prompts times {name} must be at most {capacity:,}, got {count:,}", field)
+    return ApiError(400, f"{name}: must give at most {capacity:,} sequences over all prompts, got {count:,}", field)

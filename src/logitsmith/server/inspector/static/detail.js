@@ -1,15 +1,20 @@
 // One token's table: a row for each candidate and a column for each stage.
 
-import { byId, counted, element, label, printable } from "./dom.js";
+import { button, byId, counted, element, label, printable, rounded } from "./dom.js";
 
-export function showDetail(token, position) {
+const scroller = byId("stages").parentNode;
+
+/** `onBranch` is given a candidate's id. Without it, the table offers no branch. */
+export function showDetail({ tokens, name }, position, onBranch) {
+  const token = tokens[position];
   const { candidates, drawn, stages, notes } = token;
-  const chance = (stage) => percent(stage.probabilities[drawn] ?? 0);
+  // A card that shrank would scroll the page, and move the tokens from under the pointer.
+  byId("detail").style.minHeight = `${byId("detail").offsetHeight}px`;
   byId("detail-title").replaceChildren(`Token ${position + 1} `, spelling(candidates[drawn].text));
-  byId("summary").textContent = `${chance(stages[0])} from the model, ${chance(stages.at(-1))} when drawn`;
+  byId("summary").textContent = `${name} · ${chances(token)}`;
   byId("stages").replaceChildren(
     element("thead", {}, element("tr", {}, element("th", { scope: "col" }, "Candidate"), ...stages.map(heading))),
-    element("tbody", {}, ...candidates.map((_, index) => candidateRow(token, index))),
+    element("tbody", {}, ...candidates.map((_, index) => candidateRow(token, index, onBranch))),
     element(
       "tfoot",
       {},
@@ -22,26 +27,44 @@ export function showDetail(token, position) {
   byId("detail").hidden = false;
 }
 
+export function hideDetail() {
+  byId("detail").hidden = true;
+}
+
+function chances({ stages, drawn }) {
+  const remover = stages.find(({ probabilities }) => probabilities[drawn] === null);
+  const last = remover ? `removed by ${remover.name}` : `${percent(stages.at(-1).probabilities[drawn])} after the last stage`;
+  return `${percent(stages[0].probabilities[drawn] ?? 0)} from the model, ${last}`;
+}
+
 /** Says so while later stages are out of sight, since many systems hide scroll bars. */
 function markOverflow() {
-  const { scrollLeft, scrollWidth, clientWidth } = byId("stages").parentNode;
-  byId("more").hidden = scrollLeft + clientWidth > scrollWidth - 2;
+  const { scrollLeft, scrollWidth, clientWidth } = scroller;
+  byId("more").classList.toggle("unseen", scrollLeft + clientWidth > scrollWidth - 2);
+}
+
+/** Brings the first stage that is not wholly in sight up to the candidates, whose column stays in place. */
+function showLaterStages() {
+  const [candidates, ...stages] = [...byId("stages").rows[0].cells].map((cell) => cell.getBoundingClientRect());
+  const { right } = scroller.getBoundingClientRect();
+  const next = stages.find((stage) => stage.right > right + 1 && stage.left > candidates.right + 1);
+  scroller.scrollLeft += next ? next.left - candidates.right : scroller.scrollWidth;
 }
 
 const sizes = new ResizeObserver(markOverflow);
-for (const node of [byId("stages"), byId("stages").parentNode]) sizes.observe(node);
-byId("stages").parentNode.addEventListener("scroll", markOverflow);
-byId("more").addEventListener("click", () => byId("stages").parentNode.scrollBy({ left: 360 }));
+for (const node of [byId("stages"), scroller]) sizes.observe(node);
+scroller.addEventListener("scroll", markOverflow);
+byId("more").addEventListener("click", showLaterStages);
 
 function spelling(text) {
   const parts = text ? text.split(/([ \t\n]+)/) : [""];
-  const mark = (part, at) => (at % 2 || !text ? element("span", {}, label(part)) : printable(part));
-  return element("bdi", { title: label(text) }, ...parts.map(mark));
+  const shown = (part, at) => (at % 2 || !text ? element("span", {}, label(part)) : printable(part));
+  return element("bdi", { title: label(text) }, ...parts.map(shown));
 }
 
 function heading(stage, index) {
   const effects = [
-    stage.temperature !== null && `T = ${Number(stage.temperature.toPrecision(3))}`,
+    stage.temperature !== null && `T = ${rounded(stage.temperature)}`,
     stage.removed && `removed ${stage.removed.toLocaleString("en")}`,
     stage.moved && `moved ${counted(stage.moved, "logit")}`,
   ];
@@ -55,12 +78,23 @@ function heading(stage, index) {
   );
 }
 
-function candidateRow({ candidates, drawn, stages }, index) {
+function candidateRow(token, index, onBranch) {
+  const { candidates, drawn, stages } = token;
   const { id, text } = candidates[index];
-  const mark = index === drawn && element("span", { class: "badge" }, "drawn");
-  const title = element("th", { scope: "row" }, spelling(text), " ", element("small", {}, String(id)), " ", mark);
+  const names = element("div", {}, spelling(text), " ", element("small", {}, String(id)), " ", mark(token, index, onBranch));
   const cells = stages.map((stage, at) => cell(stage, stages[at - 1], index));
-  return element("tr", { class: index === drawn ? "drawn" : undefined }, title, ...cells);
+  return element("tr", { class: index === drawn ? "drawn" : undefined }, element("th", { scope: "row" }, names), ...cells);
+}
+
+/** A badge on the token that was taken, and on each of the others a button to take it instead. */
+function mark({ candidates, drawn, stages, isChosen }, index, onBranch) {
+  if (index === drawn) return element("span", { class: "badge" }, isChosen ? "chosen" : "drawn");
+  // A grammar cannot go on from a token that it forbids, and it may forbid one that an earlier stage had removed.
+  const grammar = stages.find(({ name }) => name === "structured_outputs");
+  if (!onBranch || grammar?.probabilities[index] === null) return undefined;
+  const { id, text } = candidates[index];
+  const attributes = { class: "quiet", "aria-label": `Branch at ${label(text)}`, title: "Go on from this token instead" };
+  return button("branch", () => onBranch(id), attributes);
 }
 
 function cell(stage, previous, index) {

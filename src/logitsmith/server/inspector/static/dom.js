@@ -10,6 +10,12 @@ export function element(tag, attributes = {}, ...children) {
   return fill(document.createElement(tag), attributes, children);
 }
 
+export function button(text, onClick, attributes = {}) {
+  const node = element("button", { type: "button", ...attributes }, text);
+  node.addEventListener("click", onClick);
+  return node;
+}
+
 export function shape(tag, attributes = {}) {
   return fill(document.createElementNS(byId("chart").namespaceURI, tag), attributes, []);
 }
@@ -38,3 +44,28 @@ export function label(text) {
 export const heat = (entropy) => Math.min(entropy / HOTTEST, 1).toFixed(3);
 
 export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+/** A number to three significant digits, without trailing zeros. */
+export const rounded = (number) => String(Number(number.toPrecision(3)));
+
+/** Runs `action` at once, and then at most once in each period for as long as calls keep coming. */
+export function throttled(action, milliseconds) {
+  let timer;
+  let isOwed = false;
+  function call() {
+    isOwed = timer !== undefined;
+    if (isOwed) return;
+    timer = setTimeout(call.flush, milliseconds);
+    action();
+  }
+  call.cancel = () => {
+    clearTimeout(timer);
+    [timer, isOwed] = [undefined, false];
+  };
+  call.flush = () => {
+    const wasOwed = isOwed;
+    call.cancel();
+    if (wasOwed) call();
+  };
+  return call;
+}

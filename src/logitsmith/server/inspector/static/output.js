@@ -1,89 +1,107 @@
-// The choices' tokens, and which of them is picked. Each choice is a list box, so it is one stop for the Tab key.
+// The runs on view, one or two side by side, and which of their tokens is picked.
 
+import { originOf, runName } from "./captions.js";
 import { Chart } from "./chart.js";
-import { showDetail } from "./detail.js";
-import { byId, element, heat, label, printable } from "./dom.js";
-
-const MOVES = {
-  ArrowLeft: -1,
-  ArrowUp: -1,
-  ArrowRight: 1,
-  ArrowDown: 1,
-  PageUp: -10,
-  PageDown: 10,
-  Home: -Infinity,
-  End: Infinity,
-};
+import { ChoiceView } from "./choice_view.js";
+import { chanceRemark, differenceTable, partingLine, partings } from "./compare.js";
+import { hideDetail, showDetail } from "./detail.js";
+import { button, byId, element, printable } from "./dom.js";
 
 export class Output {
-  constructor() {
-    this.chart = new Chart((position) => this.picked && this.#pick(this.picked, position));
+  runs = [];
+  #actions;
+  #views = []; // for each run, those of its choices
+  #picked;
+  #partings; // as last shown, in JSON
+  #chart = new Chart((position) => this.#picked && this.#goTo(this.#picked, position));
+
+  /** `actions` has `branch`, `canBranch`, `close`, `isRunning`, `remove` and `reuse`. Each is given a run first. */
+  constructor(actions) {
+    this.#actions = actions;
   }
 
-  start(count) {
-    this.choices = Array.from({ length: count }, (_, index) => this.#choice(index));
-    this.picked = undefined;
-    const title = (index) => (count > 1 ? [element("h3", {}, `Choice ${index + 1}`)] : []);
-    byId("choices").replaceChildren(...this.choices.flatMap(({ box }, index) => [...title(index), box]));
-    this.chart.show([]);
-    byId("output").hidden = false;
-    byId("welcome").hidden = byId("detail").hidden = true;
+  show(runs) {
+    const onPick = (view, position) => this.#pick(view, position);
+    this.runs = runs;
+    this.#views = runs.map((run) => run.choices.map((_, index) => new ChoiceView(run, index, onPick)));
+    this.#picked = this.#partings = undefined;
+    byId("panes").replaceChildren(...runs.map((run, side) => this.#pane(run, this.#views[side])));
+    byId("differences").replaceChildren(...(runs.length > 1 ? [differenceTable(runs), chanceRemark(runs) ?? ""] : []));
+    byId("comparison").hidden = runs.length < 2;
+    byId("output").hidden = !runs.length;
+    byId("welcome").hidden = runs.length > 0;
+    byId("entropy").hidden = true;
+    hideDetail();
+    this.update();
   }
 
-  add(index, token) {
-    const choice = this.choices[index];
-    const scroller = byId("choices");
-    const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 4;
-    const node = tokenNode(token, `token-${index}-${choice.tokens.length}`);
-    choice.box.append(...(node.className === "word" ? [element("wbr")] : []), node);
-    choice.nodes.push(node);
-    choice.tokens.push(token);
-    if (atEnd && this.choices.length === 1) scroller.scrollTop = scroller.scrollHeight;
-    if (this.picked === choice) this.chart.add(token);
-    if (!this.picked) this.#pick(choice, 0);
+  /** Shows what the runs have gained since the last call. */
+  update() {
+    for (const view of this.#views.flat()) view.update(this.#actions.isRunning(view.run));
+    if (this.runs.length > 1) this.#showPartings();
+    if (this.#picked) this.#chart.update();
+    else this.#pickFirst();
   }
 
-  #choice(index) {
-    const attributes = { class: "text", role: "listbox", tabindex: 0, dir: "auto", "aria-orientation": "horizontal" };
-    const box = element("div", { ...attributes, "aria-label": `Tokens of choice ${index + 1}` });
-    const choice = { box, tokens: [], nodes: [], position: 0 };
-    box.addEventListener("focus", () => this.#pick(choice, choice.position));
-    box.addEventListener("click", ({ target }) => target !== box && this.#pick(choice, choice.nodes.indexOf(target)));
-    box.addEventListener("keydown", (event) => {
-      if (!(event.key in MOVES) || event.altKey || event.metaKey) return;
-      event.preventDefault();
-      this.#pick(choice, choice.position + MOVES[event.key])?.scrollIntoView({ block: "nearest" });
-    });
-    return choice;
+  #pane(run, views) {
+    const name = runName(run);
+    const action = (text, act) => button(text, () => act(run), { class: "quiet", "aria-label": `${text}: ${name}` });
+    const heading = element(
+      "div",
+      { class: "heading" },
+      element("h2", {}, name, " ", element("small", {}, originOf(run))),
+      action("Use settings", this.#actions.reuse),
+      action("Delete", this.#actions.remove),
+      this.runs.length > 1 && action("Close", this.#actions.close),
+    );
+    const setting = ([field, source]) => element("li", {}, `${field} `, element("b", {}, printable(source)));
+    const settings = element("ul", { "aria-label": "Settings" }, ...Object.entries(run.settings).map(setting));
+    const asked = element("div", { class: "asked" }, element("p", { dir: "auto" }, printable(run.prompt)), settings);
+    const choices = element("div", { class: "choices" }, ...views.map(({ node }) => node));
+    return element("section", { class: "pane", tabindex: -1, "aria-label": name }, heading, asked, choices);
   }
 
-  #pick(choice, wanted) {
-    if (!choice.tokens.length) return undefined;
-    const position = Math.min(Math.max(wanted, 0), choice.tokens.length - 1);
-    const node = choice.nodes[position];
-    this.picked?.nodes[this.picked.position].setAttribute("aria-selected", "false");
-    if (this.picked !== choice) this.chart.show(choice.tokens);
-    this.picked = Object.assign(choice, { position });
-    node.setAttribute("aria-selected", "true");
-    choice.box.setAttribute("aria-activedescendant", node.id);
-    this.chart.point(position);
-    showDetail(choice.tokens[position], position);
-    return node;
+  #showPartings() {
+    const found = partings(this.runs);
+    // Buttons that were made anew for each token could not be clicked while a run streams.
+    const summary = JSON.stringify(found.map((parting) => parting.position ?? parting));
+    if (summary === this.#partings) return;
+    this.#partings = summary;
+    const onPick = (side, index, position) => this.#goTo(this.#views[side][index], position);
+    byId("partings").replaceChildren(...found.map((parting) => partingLine(this.runs, parting, onPick)));
+    for (const { indices, position } of found.filter((parting) => parting.position !== undefined)) {
+      for (const [side, index] of indices.entries()) {
+        this.#views[side][index].markParting(position);
+        if (!this.#picked) this.#views[side][index].scrollTo(position);
+      }
+    }
   }
-}
 
-function tokenNode({ piece, candidates, drawn, stages }, id) {
-  const { entropy } = stages[0];
-  const title = `${label(candidates[drawn].text)}, entropy ${entropy.toFixed(2)}`;
-  const attributes = {
-    id,
-    title,
-    role: "option",
-    "aria-selected": "false",
-    "aria-label": title,
-    "--heat": heat(entropy),
-  };
-  // A line breaks before a word's space and not after it, so that the token stays in one piece.
-  const kind = piece.startsWith("\n") ? "newline" : /^ \S+$/.test(piece) ? "word" : undefined;
-  return element("span", { ...attributes, class: kind }, printable(piece));
+  /** Opens the token where two runs part, where a branch begins, or else the first. */
+  #pickFirst() {
+    const views = this.#views.at(-1) ?? [];
+    const parting = this.runs.length > 1 && partings(this.runs).find(({ position }) => position !== undefined);
+    if (parting) return this.#goTo(views[parting.indices[1]], parting.position);
+    const position = this.runs.at(-1)?.origin?.position ?? 0;
+    const view = views.find(({ tokens }) => tokens.length > position);
+    if (view) this.#goTo(view, position);
+  }
+
+  #goTo(view, position) {
+    this.#pick(view, position);
+    view.scrollTo(view.position);
+  }
+
+  #pick(view, wanted) {
+    if (!view.tokens.length) return;
+    const position = Math.min(Math.max(wanted, 0), view.tokens.length - 1);
+    this.#picked?.deselect();
+    if (this.#picked !== view) this.#chart.show(view.tokens, view.name);
+    this.#picked = view;
+    view.select(position);
+    this.#chart.point(position);
+    byId("entropy").hidden = false;
+    const branch = (id) => this.#actions.branch(view.run, view.index, position, id);
+    showDetail(view, position, this.#actions.canBranch(view.run) ? branch : undefined);
+  }
 }

@@ -1,0 +1,41 @@
+// What the page tells the user: its status, and errors, each beside what caused it.
+
+import { byId, printable } from "./dom.js";
+
+// Several faults come as "top_p: ...; seed: ...".
+const NEXT_FAULT = /; (?=[a-z_][\w.]*(?:\[[^\]]*\][\w.]*)*: )/;
+
+export function say(text) {
+  byId("status").textContent = text;
+}
+
+/** An error that belongs to no field. */
+export function showBanner(text) {
+  Object.assign(byId("error"), { textContent: printable(text), hidden: false });
+  byId("error").scrollIntoView({ block: "nearest" });
+}
+
+export function clearMessages(settings) {
+  byId("error").hidden = byId("copied").hidden = true;
+  settings?.clearErrors();
+  say("");
+}
+
+/** Shows each fault at its field, and puts the cursor in the first of those. */
+export function showError({ message, field, index, param }, settings) {
+  const faults = field ? [{ field, message }] : faultsIn(message, param, settings);
+  const [placed, others] = [faults.filter((fault) => fault.field), faults.filter((fault) => !fault.field)];
+  if (others.length) showBanner(others.map((fault) => fault.message).join("; "));
+  for (const fault of placed.toReversed()) {
+    fault.field.showError(fault.message);
+    settings.reveal(fault.field, index);
+  }
+}
+
+function faultsIn(text, param, settings) {
+  if (!param) return [{ message: text }];
+  return text.split(NEXT_FAULT).map((message, at) => {
+    const field = settings.fieldAt(message.split(": ")[0]);
+    return { message, field: field ?? (at === 0 ? settings.fieldAt(param) : undefined) };
+  });
+}

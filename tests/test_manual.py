@@ -35,3 +35,8 @@ def test_links_lead_somewhere(name):
         target = (manual.ROOT / name).parent / file if file else manual.ROOT / name
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_index_links_to_every_page():
+    linked = set(re.findall(r"\]\(([\w-]+\.md)", manual.page("docs/README.md")))
+    assert linked == {path.name for path in (manual.ROOT / "docs").glob("*.md")} - {"README.md"}

@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/parameters.md from the code: `python -m tests.params.reference_page`.
+"""Rewrites the tables of docs/parameters.md and docs/limits.md from the code: `python -m tests.params.reference_page`.
 
 The last column of each table is written on the page, and is kept.
 """
@@ -9,14 +9,33 @@ from pathlib import Path
 
 from logitsmith.params import SamplingParams, limits
 
-PAGE = Path(__file__).parents[2] / "docs" / "parameters.md"
+DOCS = Path(__file__).parents[2] / "docs"
+PAGES = [DOCS / "parameters.md", DOCS / "limits.md"]
 _BOUNDS = {-(2**63): "-2⁶³", 2**63 - 1: "2⁶³ - 1", 2**31 - 1: "2³¹ - 1"}
+_HEADING_OF_STAGE = {
+    "engine": "Length, stopping and choices",
+    "masks": "Allowing and banning tokens",
+    "bias": "Bias and penalties",
+    "penalties": "Bias and penalties",
+    "processors": "Thinking and custom processors",
+    "temperature": "Temperature and truncation",
+    "truncation": "Temperature and truncation",
+    "feedback": "Feedback from earlier tokens",
+    "draw": "Seed, logprobs and statistics",
+    "observe": "Seed, logprobs and statistics",
+}
 
 
-def parameter_rows():
+def tables(path):
+    """The page's generated rows, by the heading that their table stands under."""
+    if path.name == "limits.md":
+        return {"All limits": list(limit_rows())}
+    rows = {}
     for name, schema in SamplingParams.model_json_schema()["properties"].items():
         default = "none" if schema["default"] is None else f"`{json.dumps(schema['default'])}`"
-        yield f"`{name}`", allowed(schema), default, schema["stage"], schema["description"]
+        row = f"`{name}`", allowed(schema), default, schema["description"]
+        rows.setdefault(_HEADING_OF_STAGE[schema["stage"]], []).append(row)
+    return rows
 
 
 def limit_rows():
@@ -64,8 +83,8 @@ def number(value):
 
 
 def table(page, heading):
-    """The match for the body of the table whose first column has this heading."""
-    return re.search(rf"^\| {heading} \|.*\n\|[-|]+\n((?:\|.*\n)*)", page, re.MULTILINE)
+    """The match for the body of the first table under this heading."""
+    return re.search(rf"^#+ {heading}\n(?:.*\n)*?\|[-|]+\n((?:\|.*\n)*)", page, re.MULTILINE)
 
 
 def last_column(page, heading):
@@ -73,8 +92,9 @@ def last_column(page, heading):
     return {row[0]: row[-1] for row in rows}
 
 
-def refreshed(page):
-    for heading, rows in {"Parameter": parameter_rows(), "Limit": limit_rows()}.items():
+def refreshed(path):
+    page = path.read_text("utf-8")
+    for heading, rows in tables(path).items():
         written, (start, end) = last_column(page, heading), table(page, heading).span(1)
         body = "".join(f"| {' | '.join([*row, written.get(row[0], '')])} |\n" for row in rows)
         page = page[:start] + body + page[end:]
@@ -82,4 +102,5 @@ def refreshed(page):
 
 
 if __name__ == "__main__":
-    PAGE.write_text(refreshed(PAGE.read_text("utf-8")), "utf-8")
+    for path in PAGES:
+        path.write_text(refreshed(path), "utf-8")

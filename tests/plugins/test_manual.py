@@ -65,5 +65,5 @@ def test_install_it(project, cli, monkeypatch):
 
 
 def test_the_reference_pages_code_runs():
-    assert len(manual.blocks("docs/processors.md")) == 3
+    assert len(manual.blocks("docs/processors.md")) == 4
     manual.run("docs/processors.md")

@@ -269,3 +269,10 @@ def test_a_server_that_now_has_another_model_makes_no_run(page, server):
     press(page, "Generate")
     expect(page.get_by_role("alert")).to_contain_text("Reload the page")
     assert page.locator("#run-list li").count() == 0
+
+
+def test_a_badge_stays_inside_a_heading_that_is_too_long_for_it(page):
+    set_fields(page, mirostat=2)
+    heading = page.locator("details:has([name='mirostat']) > summary")
+    outer, badge = heading.bounding_box(), heading.get_by_text("1 set").bounding_box()
+    assert badge["y"] + badge["height"] <= outer["y"] + outer["height"]

@@ -11,6 +11,7 @@ import torch
 
 from logitsmith.hosts.common.rows import force_tokens, select_rows, to_device
 from logitsmith.params import SamplingParams
+from logitsmith.params.errors import refusal
 from logitsmith.params.finishing import finishes_in_budget
 from logitsmith.params.sampling import in_stages
 from logitsmith.sampler import Processed, Sampler, Step
@@ -38,10 +39,11 @@ def changed_fields(params: SamplingParams, names: Iterable[str]) -> list[str]:
     return sorted(name for name in names if getattr(params, name) != SamplingParams.model_fields[name].default)
 
 
-def refused_fields(params: SamplingParams, left_to_host: Iterable[str]) -> list[str]:
-    """Those of a host's own fields that the request sets. Under `finish_in_budget` we keep `max_tokens` ourselves."""
-    names = changed_fields(params, left_to_host)
-    return [name for name in names if name != "max_tokens" or not finishes_in_budget(params)]
+def refuse_host_fields(params: SamplingParams, left_to_host: Iterable[str], host: str) -> None:
+    """Refuse a field that an adapter leaves to its host. Under `finish_in_budget` we keep `max_tokens` ourselves."""
+    for name in changed_fields(params, left_to_host):
+        if name != "max_tokens" or not finishes_in_budget(params):
+            raise refusal(name, getattr(params, name), f"cannot be set in a LogitsAdapter, which leaves it to {host}")
 
 
 def choose_handover(sampler: Sampler, params: SamplingParams, host_fields: Iterable[str] = ()) -> Handover:

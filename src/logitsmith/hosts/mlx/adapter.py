@@ -10,7 +10,7 @@ import numpy as np
 
 from logitsmith.contracts.results import Choice
 from logitsmith.hosts.common.completion import Completion, check_params, finish_all
-from logitsmith.hosts.common.handover import refused_fields
+from logitsmith.hosts.common.handover import refuse_host_fields
 from logitsmith.hosts.mlx.draws import Draws
 from logitsmith.hosts.mlx.model import sampler_for
 from logitsmith.params import SamplingParams
@@ -40,10 +40,7 @@ class LogitsAdapter:
         sampler: Sampler | None = None,
     ) -> None:
         check_params(params, "mlx-lm")
-        if names := refused_fields(params, _LEFT_TO_MLX_LM):
-            raise refusal(
-                names[0], getattr(params, names[0]), "cannot be set in a LogitsAdapter, which leaves it to mlx-lm"
-            )
+        refuse_host_fields(params, _LEFT_TO_MLX_LM, "mlx-lm")
         prompt_ids = prompt_ids.tolist() if hasattr(prompt_ids, "tolist") else prompt_ids
         if not isinstance(prompt_ids, list | tuple) or not prompt_ids:
             raise refusal("prompt_ids", prompt_ids, "must be the token ids that mlx-lm is given")

@@ -11,11 +11,10 @@ from transformers import LogitsProcessor
 
 from logitsmith.contracts.vocabulary import eos_tuple
 from logitsmith.hosts.common.frames import host_frames
-from logitsmith.hosts.common.handover import Handover, choose_handover, refused_fields, start_hand_over
+from logitsmith.hosts.common.handover import Handover, choose_handover, refuse_host_fields, start_hand_over
 from logitsmith.hosts.common.rows import force_tokens, without_placeholders
 from logitsmith.hosts.transformers.prompts import for_each_prompt, shared_seed, unpadded
 from logitsmith.params import InvalidRequest, SamplingParams
-from logitsmith.params.errors import refusal
 from logitsmith.params.sampling import in_stages
 from logitsmith.registry.registry import Registry
 from logitsmith.sampler import Sampler
@@ -55,9 +54,7 @@ class LogitsAdapter(LogitsProcessor):
             logger.warning("stop_token_ids cannot end a row: this LogitsAdapter was given no EOS token to end it with")
         registry = Registry(processors)
         for params in self._params:
-            if names := refused_fields(params, _LEFT_TO_GENERATE):
-                allowed = "cannot be set in a LogitsAdapter, which leaves it to generate()"
-                raise refusal(names[0], getattr(params, names[0]), allowed)
+            refuse_host_fields(params, _LEFT_TO_GENERATE, "generate()")
             registry.resolve(params)  # refuses a bad config now, though there is no sampler until scores give its width
         self._options = {"tokenizer": tokenizer, "processors": registry, "seed": shared_seed()}
         # By the scores' shape, since an assistant model's may differ: a sampler, and each prompt's handover.

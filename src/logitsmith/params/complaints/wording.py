@@ -134,7 +134,7 @@ def reworded(details: Any) -> Complaint:
     if error_type.startswith("union_tag") and (names := re.findall(r"'(\w+)'", context.get("discriminator", ""))):
         return _about_tag(path, names, value, context)
     if error_type in _MISSING:
-        return Complaint(path, "missing", ("is required",), NO_VALUE)
+        return _missing(path)
     if error_type == "is_instance_of" and context.get("class") == "Sequence":
         error_type = "list_type"
     elif error_type == "float_type" and type(value) is int:
@@ -146,11 +146,15 @@ def reworded(details: Any) -> Complaint:
     return Complaint(path, error_type, _rules(error_type, context, details["msg"]), value, context.get("error"))
 
 
+def _missing(path: tuple[Any, ...]) -> Complaint:
+    return Complaint(path, "missing", ("is required",), NO_VALUE)
+
+
 def _about_tag(path: tuple[Any, ...], names: list[str], given: Any, context: dict[str, Any]) -> Complaint:
     """pydantic blames the whole object for the one field that chooses its model. `names` are that field's."""
     name = next((name for name in names if isinstance(given, Mapping) and name in given), names[-1])
     if "tag" not in context:
-        return Complaint((*path, name), "missing", ("is required",), NO_VALUE)
+        return _missing((*path, name))
     tag = given.get(name) if isinstance(given, Mapping) else context["tag"]
     return Complaint((*path, name), "literal_error", _choices(context["expected_tags"]), tag)
 

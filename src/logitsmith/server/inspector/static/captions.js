@@ -22,14 +22,14 @@ export function scoreOf(run, { score }) {
 /** The length of a choice, and why it ended. */
 export function progressOf(run, choice, isRunning) {
   const length = choice.tokens.length ? counted(choice.tokens.length, "token") : "No tokens";
-  if (choice.ending) return `${length} · ${endingOf(run, choice)}`;
+  if (choice.ending) return `${length} · ${whyEnded(run, choice)}`;
   if (!isRunning) return `${length} · unfinished: its page was left, or it is running in another tab`;
   if (choice.tokens.length) return `${length} so far`;
   return run.request.search && choice.score == null ? "Searching…" : "Waiting for the first token…";
 }
 
 /** The API's `stop_reason` is a stop string, a stop token's id, a processor's own words, or null for an EOS. */
-function endingOf(run, { tokens, ending: { finish, reason } }) {
+function whyEnded(run, { tokens, ending: { finish, reason } }) {
   const last = tokens.at(-1);
   if (finish === "abort") return "stopped by you";
   if (finish === "error") return `failed: ${printable(reason)}`;

@@ -6,7 +6,7 @@ import { copy } from "./clipboard.js";
 import { byId } from "./dom.js";
 import { Experiment } from "./experiment.js";
 import { Form } from "./form.js";
-import { clearMessages, say, showBanner, showError } from "./messages.js";
+import { clearMessages, hideNotices, say, showBanner, showError } from "./messages.js";
 import { watchTheme } from "./theme.js";
 
 let form, address, experiment; // made once the server has answered
@@ -46,7 +46,7 @@ function reportUnknown(names) {
 }
 
 function edited() {
-  byId("error").hidden = byId("copied").hidden = true;
+  hideNotices();
   address.formChanged();
 }
 

@@ -15,8 +15,13 @@ export function showBanner(text) {
   byId("error").scrollIntoView({ block: "nearest" });
 }
 
-export function clearMessages(settings) {
+/** Hides the banner and the text to copy, which any edit or action makes stale. */
+export function hideNotices() {
   byId("error").hidden = byId("copied").hidden = true;
+}
+
+export function clearMessages(settings) {
+  hideNotices();
   settings?.clearErrors();
   say("");
 }
